@@ -1,44 +1,19 @@
 import type { Readable } from 'node:stream';
-import type { BucketlineError } from '../errors.ts';
+import type { Attempt, Body, LeasedAttempt, ReadableMessage } from './message-types.ts';
 import type { MessageOptions } from './options.ts';
 import type { Settings } from './settings.ts';
 
-/** Bytes, a string, a stream (any async iterable of bytes, or a `Blob`), or a JSON value. */
-export type Body = string | number | boolean | null | object;
+export type { BatchOutcome, Body, Enqueued } from './message-types.ts';
 
 export interface BatchMessage extends MessageOptions {
   body: Body;
 }
 
-export interface Enqueued {
-  id: string;
-  /** The idempotency key was known, and `id` is that of the first message sent with it. */
-  duplicate: boolean;
-}
-
-export type BatchOutcome = Enqueued | { error: BucketlineError };
-
 /** A stored message, as listings show it. */
-export interface MessageView {
-  readonly id: string;
-  readonly group: string | undefined;
-  readonly priority: number;
-  readonly attributes: Readonly<Record<string, string>>;
-  readonly contentType: string;
-  readonly size: number;
-  readonly enqueuedAt: Date;
-  bytes(): Promise<Buffer>;
-  text(): Promise<string>;
-  json<T = unknown>(): Promise<T>;
-  stream(): Promise<Readable>;
-}
+export interface MessageView extends ReadableMessage<Buffer, Readable> {}
 
 /** A message as a handler gets it. */
-export interface Message extends MessageView {
-  /** From 1. */
-  readonly attempt: number;
-  /** Higher than that of every earlier lease on the message's group. */
-  readonly fencingToken: number;
+export interface Message extends MessageView, Attempt {
   /** Aborted when the lease is lost, the handler times out, or the worker can wait no longer. */
   readonly signal: AbortSignal;
 }
@@ -69,12 +44,7 @@ export interface DrainResult {
 }
 
 /** A message held by a consumer that has no session. */
-export interface LeasedMessage extends MessageView {
-  /** A secret, for `ack`, `fail` and `extend`. */
-  readonly lease: string;
-  readonly leaseExpiresAt: Date;
-  readonly attempt: number;
-  readonly fencingToken: number;
+export interface LeasedMessage extends MessageView, LeasedAttempt {
   /** A presigned address, for a body large enough to have its own S3 object. */
   readonly bodyUrl: string | undefined;
 }

@@ -1,4 +1,6 @@
-import type { BucketlineError } from '../../errors.ts';
+import type { Attempt, Body, LeasedAttempt, ReadableMessage } from '../../queue/message-types.ts';
+
+export type { BatchOutcome, Body, Enqueued } from '../../queue/message-types.ts';
 
 export interface ClientOptions {
   /** Where the API is, with its stage if it has one. */
@@ -9,9 +11,6 @@ export interface ClientOptions {
   /** In place of the global one, such as a service binding's. */
   fetch?: (url: string, init: RequestInit) => Promise<Response>;
 }
-
-/** Bytes, a string, a `Blob`, a stream of bytes, or a JSON value. */
-export type Body = string | number | boolean | null | object;
 
 export interface Abortable {
   signal?: AbortSignal;
@@ -33,35 +32,9 @@ export interface BatchMessage extends MessageOptions {
   body: Body;
 }
 
-export interface Enqueued {
-  id: string;
-  duplicate: boolean;
-}
+export interface MessageView extends ReadableMessage<Uint8Array, ReadableStream<Uint8Array>>, Attempt {}
 
-export type BatchOutcome = Enqueued | { error: BucketlineError };
-
-export interface MessageView {
-  readonly id: string;
-  readonly group: string | undefined;
-  readonly priority: number;
-  readonly attributes: Readonly<Record<string, string>>;
-  readonly contentType: string;
-  readonly size: number;
-  readonly enqueuedAt: Date;
-  /** From 1. */
-  readonly attempt: number;
-  readonly fencingToken: number;
-  bytes(): Promise<Uint8Array>;
-  text(): Promise<string>;
-  json<T = unknown>(): Promise<T>;
-  stream(): Promise<ReadableStream<Uint8Array>>;
-}
-
-export interface LeasedMessage extends MessageView {
-  /** A secret, for `ack`, `fail` and `extend`. */
-  readonly lease: string;
-  readonly leaseExpiresAt: Date;
-}
+export interface LeasedMessage extends MessageView, LeasedAttempt {}
 
 /** A message as a handler gets it. */
 export interface Message extends MessageView {
