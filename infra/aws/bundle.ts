@@ -14,9 +14,9 @@ export const BUNDLING = {
   format: 'esm',
   // The AWS SDK's ES modules can be pruned, and its CommonJS cannot.
   mainFields: ['module', 'main'],
-  minify: true,
-  // Stack traces stay readable without the cost of loading a source map.
-  keepNames: true,
+  // Names are left as they are. Stack traces stay readable, and a start is quicker than with a source map or `keepNames`.
+  minifyWhitespace: true,
+  minifySyntax: true,
   banner: { js: BANNER },
 } satisfies BuildOptions;
 

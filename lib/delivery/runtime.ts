@@ -1,4 +1,3 @@
-import { pino } from 'pino';
 import { connect, type Line } from '../index.ts';
 import type { Logger } from '../logger.ts';
 
@@ -14,7 +13,7 @@ export interface Runtime {
  * module could be given no proper answer.
  */
 export function lambdaRuntime(): Runtime {
-  const logger = pino({ base: undefined, formatters: { level: (level) => ({ level }) } });
+  const logger = lazyLogger();
   let connecting: Promise<Line> | undefined;
   const line = (): Promise<Line> => {
     connecting ??= connect({ logger }).catch((error) => {
@@ -24,6 +23,20 @@ export function lambdaRuntime(): Runtime {
     return connecting;
   };
   return { line, env: process.env, logger };
+}
+
+/** Most instances never log, so pino is loaded for the first line and not at every cold start. */
+function lazyLogger(): Logger {
+  let loading: Promise<Logger> | undefined;
+  const at =
+    (level: keyof Logger) =>
+    (fields: object, message: string): void => {
+      loading ??= import('pino').then(({ default: pino }) =>
+        pino({ base: undefined, formatters: { level: (level) => ({ level }) } }),
+      );
+      void loading.then((logger) => logger[level](fields, message));
+    };
+  return { debug() {}, info: at('info'), warn: at('warn'), error: at('error') };
 }
 
 export function inLambda({ env }: Runtime): boolean {
