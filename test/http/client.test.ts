@@ -208,12 +208,49 @@ test('a consumer ends when its token is refused', async () => {
   await expect(consumer.done).rejects.toMatchObject({ code: 'UNAUTHORIZED', status: 403 });
 });
 
-test('a refusal late in a long batch names the message by its place in the whole batch', async () => {
-  const { url } = await testQueue({ ordering: 'group' });
-  const queue = createClient({ url, token: ADMIN }).queue('q');
-  const good = Array(1001).fill({ body: '', group: 'g' });
-  await expect(queue.enqueueBatch([...good, { body: '', priority: 11 }])).rejects.toThrow('"messages.1001.priority"');
-  await expect(queue.enqueueBatch([...good, { body: '' }])).rejects.toThrow(/^1000 of 1002 .* The rest .* index 1001/);
+test('an invalid message late in a long batch refuses it before anything is stored', async () => {
+  const { url, queue } = await testQueue();
+  const good = Array(1001).fill({ body: '' });
+  for (const bad of [{ body: '', priority: 11 }, { body: '', group: null }, { body: new Map() }]) {
+    await expect(remoteOf(url).enqueueBatch([...good, bad])).rejects.toMatchObject({
+      code: 'INVALID_INPUT',
+      message: expect.stringMatching(/^Nothing was stored, .* index 1001\./),
+    });
+  }
+  expect((await queue.stats()).waiting).toBe(0);
+});
+
+test('what only the queue can refuse is named by its place in the whole batch, with what was stored', async () => {
+  const { url, queue } = await testQueue({ ordering: 'group' });
+  const error = await remoteOf(url)
+    .enqueueBatch([...Array(1001).fill({ body: '', group: 'g' }), { body: '' }])
+    .catch((thrown) => thrown);
+  expect(error.message).toMatch(/^1000 of 1002 .* The rest .* index 1001/);
+  expect(error.results.filter((result) => 'id' in result)).toHaveLength((await queue.stats()).waiting);
+});
+
+test.each([
+  ['batches', ''],
+  ['uploads/', new Uint8Array(4_000_000)],
+])('a batch that is aborted during a POST to %s tells what is stored and what may be', async (step, body) => {
+  const { url } = await testQueue();
+  const caller = new AbortController();
+  let requests = 0;
+  const abortingFetch = (address, init) => {
+    if (++requests > 1 && address.includes(`/q/${step}`)) caller.abort();
+    return fetch(address, init);
+  };
+  const batch = [...Array(1000).fill({ body: '' }), { body }, { body: new Uint8Array(4_000_000) }];
+  const error = await remoteOf(url, { fetch: abortingFetch })
+    .enqueueBatch(batch, { signal: caller.signal })
+    .catch((thrown) => thrown);
+  expect(error).toBeInstanceOf(BatchError);
+  expect(error.code).toBe('OUTCOME_UNKNOWN');
+  expect(error.results.slice(999)).toMatchObject([
+    { duplicate: false },
+    { error: { code: 'OUTCOME_UNKNOWN' } },
+    { error: { code: 'UNAVAILABLE' } },
+  ]);
 });
 
 test('a client or a batch of the wrong shape is told the right one', async () => {

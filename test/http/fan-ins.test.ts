@@ -1,5 +1,6 @@
 import { createClient } from 'bucketline/client';
 import { expect, test } from 'vitest';
+import { until } from '../harness/line.ts';
 import { ADMIN, received, testQueue } from './fixture.ts';
 
 test('a fan-in enqueues one message once its members have arrived, by route, client or message', async () => {
@@ -12,6 +13,7 @@ test('a fan-in enqueues one message once its members have arrived, by route, cli
 
   const arrive = async (result) => (await call('POST /fan-ins/job/arrivals/a%20b%25', { json: { result } })).body;
   expect([await arrive(1), await arrive(9)]).toMatchObject([{ duplicate: false }, { duplicate: true }]);
+  await expect(fanIn.arrive('c', { result: new Set([1]) })).rejects.toMatchObject({ code: 'INVALID_INPUT' });
   await fanIn.arrive('photos/1.png?v=2', { result: 2 });
   expect(await fanIn.status()).toMatchObject({ arrived: 2, missing: ['c'], createdAt: expect.any(Date) });
   await call('POST /queues/work/messages?fanIn.name=job&fanIn.member=c');
@@ -22,6 +24,25 @@ test('a fan-in enqueues one message once its members have arrived, by route, cli
   ]);
   expect((await call('DELETE /fan-ins/job')).status).toBe(204);
   expect((await call('GET /fan-ins/job')).status).toBe(404);
+});
+
+test("what a client's handler returns is its message's result, and matters only to a fan-in", async () => {
+  const { line, queue, url, token } = await testQueue({ ordering: 'none' });
+  const done = await line.createQueue('done');
+  await line.createFanIn('job', { parties: ['a', 'b'], queue: 'done' });
+  const shard = (member) => ({ body: member, fanIn: { name: 'job', member } });
+  await queue.enqueueBatch([{ body: 'plain' }, shard('a'), shard('b')]);
+  const remote = createClient({ url, token: await token(['consume'], ['q']) }).queue('q');
+  const consumer = remote.consume(async (message) => ((await message.text()) === 'a' ? { total: 3 } : new Map()));
+  await until(async () => (await done.stats()).waiting === 1 && (await queue.stats()).dead === 1).finally(
+    consumer.stop,
+  );
+
+  expect(JSON.parse((await received(done))[0].text).arrivals).toMatchObject([
+    { member: 'a', failed: false, result: { total: 3 } },
+    { member: 'b', failed: true, error: expect.stringContaining('holds a Map') },
+  ]);
+  expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0, dead: 1 });
 });
 
 test("a token for some queues has no way to another queue's fan-in", async () => {

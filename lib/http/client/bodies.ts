@@ -2,7 +2,7 @@ import { messageOf } from '../../errors.ts';
 import { invalid } from './errors.ts';
 import type { Body } from './types.ts';
 
-export interface Encoded {
+interface Encoded {
   /** A `Blob`, because it can be sent again. */
   blob: Blob;
   contentType: string;
@@ -24,16 +24,20 @@ export async function encodeBody(body: Body): Promise<Encoded> {
     for await (const chunk of body as AsyncIterable<ArrayBuffer>) chunks.push(new Blob([chunk]));
     return { blob: new Blob(chunks), contentType: BINARY };
   }
-  return { blob: new Blob([toJson(body)]), contentType: 'application/json' };
+  return {
+    blob: new Blob([toJson(body, 'A body is bytes, a string, a stream or a JSON value, and this is none')]),
+    contentType: 'application/json',
+  };
 }
 
-function toJson(body: Body): string {
+/** `refusal` begins the error for a value that JSON cannot hold. */
+export function toJson(value: unknown, refusal: string): string {
   try {
-    const text: string | undefined = JSON.stringify(body, refuseLoss);
-    if (text === undefined) throw new Error(`it is ${typeof body}`);
+    const text: string | undefined = JSON.stringify(value, refuseLoss);
+    if (text === undefined) throw new Error(`it is ${typeof value}`);
     return text;
   } catch (error) {
-    throw invalid(`A body is bytes, a string, a stream or a JSON value, and this is none: ${messageOf(error)}.`);
+    throw invalid(`${refusal}: ${messageOf(error)}.`);
   }
 }
 

@@ -41,9 +41,8 @@ export function consume(queue: Queue, handler: Handler, options: ConsumeOptions)
         continue;
       }
       try {
-        (await queue.lease({ maxMessages, leaseMs, waitMs: HTTP_LIMITS.waitMs, signal: stopping.signal })).forEach(
-          start,
-        );
+        const leased = await queue.lease({ maxMessages, leaseMs, waitMs: HTTP_LIMITS.waitMs, signal: stopping.signal });
+        leased.forEach(start);
         failures = 0;
       } catch (error) {
         if (stopping.signal.aborted) return;
@@ -77,7 +76,7 @@ async function run(
   leaseMs: number,
   report: Report,
 ): Promise<void> {
-  const { lease, leaseExpiresAt: _, ...view } = leased;
+  const { lease, leaseExpiresAt: _, fanIn, ...view } = leased;
   const lost = new AbortController();
   const finished = new AbortController();
   const message: Message = { ...view, signal: lost.signal };
@@ -86,9 +85,10 @@ async function run(
       new BucketlineError('LEASE_LOST', `The lease on message ${view.id} was lost. It will come again.`, { cause }),
     );
   });
+  let result: unknown;
   let failure: FailOptions | undefined;
   try {
-    await handler(message);
+    result = await handler(message);
   } catch (error) {
     failure = failureOf(error);
     if (!lost.signal.aborted) report(error, message);
@@ -96,9 +96,21 @@ async function run(
   finished.abort();
   try {
     lost.signal.throwIfAborted();
-    await (failure ? queue.fail(lease, failure) : queue.ack(lease));
+    await (failure ? queue.fail(lease, failure) : finish(queue, lease, fanIn && result));
   } catch (error) {
     report(error, message);
+  }
+}
+
+/** A result that cannot be sent would be no better after a retry, so it exhausts its message. */
+async function finish(queue: Queue, lease: string, result: unknown): Promise<void> {
+  try {
+    await queue.ack(lease, { result });
+  } catch (error) {
+    if (hasCode(error, 'INVALID_INPUT', 'TOO_LARGE')) {
+      await queue.fail(lease, failureOf(new PermanentError(`Its result cannot be sent. ${error.message}`)));
+    }
+    throw error;
   }
 }
 

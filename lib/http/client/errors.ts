@@ -1,22 +1,5 @@
 import { BucketlineError, ERROR_CODES, type ErrorCode } from '../../errors.ts';
-import type { BatchOutcome } from './types.ts';
-
-/** Some of a batch was not stored. */
-export class BatchError extends BucketlineError {
-  /** One for each message, in order. */
-  readonly results: BatchOutcome[];
-
-  /** `start` is where in the batch the request that failed began: the server counts from there. */
-  constructor(results: BatchOutcome[], cause: BucketlineError, start = 0) {
-    const stored = results.filter((result) => 'id' in result).length;
-    const reason = cause.message
-      .replace(/^\d+ of \d+ messages were stored\. /, '')
-      .replace(/^Nothing was stored, because/, 'The rest were refused because')
-      .replace(/(?<="messages\.|at index )\d+/, (index) => String(start + Number(index)));
-    super(cause.code, `${stored} of ${results.length} messages were stored. ${reason}`, { cause });
-    this.results = results;
-  }
-}
+import type { BatchOutcome, Enqueued } from './types.ts';
 
 interface Failure {
   code: ErrorCode;
@@ -25,7 +8,7 @@ interface Failure {
 
 interface Problem extends Failure {
   id?: string;
-  results?: ({ id: string; duplicate: boolean } | { error: Failure })[];
+  results?: (Enqueued | { error: Failure })[];
 }
 
 /** What a gateway, a proxy or S3 means by a status, since they send no problem document. */
@@ -74,7 +57,6 @@ export function invalid(message: string): BucketlineError {
   return new BucketlineError('INVALID_INPUT', message);
 }
 
-/** For options that never reach the server, which checks the rest. */
 export function refuseUnknown(options: object): void {
   const [name] = Object.keys(options);
   if (name !== undefined) throw invalid(`There is no option ${JSON.stringify(name)}.`);

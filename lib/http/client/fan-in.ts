@@ -1,5 +1,5 @@
 import type { Arrived, FanInStatus } from '../../coordination/fan-in/types.ts';
-import { segment, type Transport } from './transport.ts';
+import { pathStep, type Transport } from './transport.ts';
 import type { Abortable, FanInOptions } from './types.ts';
 
 /** A fan-in, reached over HTTP. */
@@ -11,7 +11,7 @@ export class FanIn {
   constructor(transport: Transport, name: string) {
     this.name = name;
     this.#transport = transport;
-    this.#path = `/fan-ins/${segment(name, "a fan-in's name")}`;
+    this.#path = `/fan-ins/${pathStep(name, "a fan-in's name")}`;
   }
 
   static async create(transport: Transport, name: string, { signal, ...body }: FanInOptions): Promise<FanIn> {

@@ -1,10 +1,12 @@
 import { HTTP_LIMITS } from '../limits.ts';
+import { enqueueBatch } from './batch.ts';
 import { fromBase64 } from './bodies.ts';
 import { consume } from './consumer.ts';
-import { type Endpoint, enqueue, enqueueBatch } from './producer.ts';
-import { type Answer, segment, type Transport } from './transport.ts';
+import { type Endpoint, enqueue } from './producer.ts';
+import { type Answer, pathStep, type Transport } from './transport.ts';
 import type {
   Abortable,
+  AckOptions,
   BatchMessage,
   Body,
   ConsumeOptions,
@@ -32,7 +34,7 @@ export class Queue {
 
   constructor(transport: Transport, name: string) {
     this.name = name;
-    this.#endpoint = { transport, path: `/queues/${segment(name, "a queue's name")}` };
+    this.#endpoint = { transport, path: `/queues/${pathStep(name, "a queue's name")}` };
   }
 
   /** Stores the message once, however often it has to be sent. A large body goes straight to S3. */
@@ -58,7 +60,7 @@ export class Queue {
     return value.messages.map((message) => leasedOf(transport, message));
   }
 
-  async ack(lease: string, options: Abortable = {}): Promise<void> {
+  async ack(lease: string, options: AckOptions = {}): Promise<void> {
     await this.#onLease(lease, 'ack', options);
   }
 
@@ -73,7 +75,7 @@ export class Queue {
   }
 
   #onLease(lease: string, verb: string, { signal, ...body }: Abortable): Promise<Answer<void>> {
-    const path = `${this.#endpoint.path}/leases/${segment(lease, 'a lease')}/${verb}`;
+    const path = `${this.#endpoint.path}/leases/${pathStep(lease, 'a lease')}/${verb}`;
     return this.#endpoint.transport.call({ method: 'POST', path, body, harmless: verb === 'extend', signal });
   }
 }

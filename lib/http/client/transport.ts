@@ -1,4 +1,5 @@
 import { BucketlineError, hasCode, messageOf } from '../../errors.ts';
+import { toJson } from './bodies.ts';
 import { invalid, ResponseError, refuseUnknown } from './errors.ts';
 import type { ClientOptions } from './types.ts';
 
@@ -12,7 +13,7 @@ export interface Call {
   waitMs?: number;
   /** It does not matter whether a try took effect, so a failure is never `OUTCOME_UNKNOWN`. */
   harmless?: boolean;
-  /** Hears of each try that fails. */
+  /** Hears of each try that fails or is aborted. */
   onFailure?(error: BucketlineError): void;
   signal?: AbortSignal;
 }
@@ -57,9 +58,9 @@ export class Transport {
       signal?.throwIfAborted();
       const outcome = await this.#try<T>(call, init, Math.min(TRY_MS + waitMs, deadline - Date.now()));
       if ('value' in outcome) return outcome;
-      signal?.throwIfAborted();
       const { error, retryAfterMs } = outcome;
       call.onFailure?.(error);
+      signal?.throwIfAborted();
       inDoubt ||= error.code === 'OUTCOME_UNKNOWN';
       const pauseMs = retryAfterMs + backoff(tries);
       const passing = hasCode(error, 'UNAVAILABLE', 'OUTCOME_UNKNOWN', 'OVERLOADED', 'TIMEOUT');
@@ -93,7 +94,7 @@ export class Transport {
     return {
       method,
       headers: { authorization: `Bearer ${this.#token}`, 'content-type': type, ...headers },
-      body: body instanceof Blob ? body : JSON.stringify(body),
+      body: body === undefined || body instanceof Blob ? body : toJson(body, 'An option is not a JSON value'),
       // A followed redirect would turn a POST into a GET, and that could pass for a success.
       redirect: 'manual',
     };
@@ -105,8 +106,8 @@ export class Transport {
     timeoutMs: number,
   ): Promise<Answer<T> | { error: BucketlineError; retryAfterMs: number }> {
     const controller = new AbortController();
-    const abort = (): void => controller.abort(new Error('it took too long'));
-    const timer = setTimeout(abort, timeoutMs);
+    const abort = (): void => controller.abort(new Error('the call was aborted'));
+    const timer = setTimeout(() => controller.abort(new Error('it took too long')), timeoutMs);
     signal?.addEventListener('abort', abort);
     try {
       const response = await this.#fetch(this.#url + path, { ...init, signal: controller.signal });
@@ -161,7 +162,7 @@ export function pause(ms: number, signal?: AbortSignal): Promise<void> {
 }
 
 /** A name as one step of a path. API Gateway decodes a path before it routes, so some characters cannot be in one. */
-export function segment(name: string, what: string): string {
+export function pathStep(name: string, what: string): string {
   if (typeof name === 'string' && /^(?!\.\.?$)[^/?#\p{Cs}]+$/u.test(name)) return encodeURIComponent(name);
   throw invalid(`${JSON.stringify(name)} cannot be ${what} over HTTP: it must be text without "/", "?" or "#".`);
 }

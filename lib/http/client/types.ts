@@ -50,6 +50,11 @@ export interface LeaseOptions extends Abortable {
   leaseMs?: number;
 }
 
+export interface AckOptions extends Abortable {
+  /** For the message's fan-in, if it has one. */
+  result?: unknown;
+}
+
 export interface FailOptions extends Abortable {
   error?: string;
   permanent?: boolean;

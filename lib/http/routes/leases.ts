@@ -1,6 +1,12 @@
 import * as z from 'zod';
 import { wakeIfIdle } from '../../delivery/wake.ts';
-import { extendOptionsSchema, failOptionsSchema, leaseOptionsSchema } from '../../queue/options.ts';
+import {
+  ackOptionsSchema,
+  extendOptionsSchema,
+  failOptionsSchema,
+  leaseOptionsSchema,
+  messageOptionsSchema,
+} from '../../queue/options.ts';
 import type { LeasedMessage } from '../../queue/types.ts';
 import { queueParams } from '../fields.ts';
 import { HTTP_LIMITS } from '../limits.ts';
@@ -16,13 +22,14 @@ const leasedSchema = messageSchema.extend({
   leaseExpiresAt: z.date(),
   attempt: z.int(),
   fencingToken: z.int(),
+  fanIn: messageOptionsSchema.shape.fanIn.describe('Where the message arrives, with the `result` of its ack.'),
   bodyUrl: z.string().optional().describe('In place of `bodyBase64` for a large body. GET it without the token.'),
 });
 
 async function leasedViewOf(message: LeasedMessage): Promise<z.output<typeof leasedSchema>> {
-  const { lease, leaseExpiresAt, attempt, fencingToken, bodyUrl } = message;
+  const { lease, leaseExpiresAt, attempt, fencingToken, fanIn, bodyUrl } = message;
   const body = bodyUrl ? { bodyUrl } : { bodyBase64: (await message.bytes()).toString('base64') };
-  return { lease, leaseExpiresAt, attempt, fencingToken, ...viewOf(message), ...body };
+  return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, ...viewOf(message), ...body };
 }
 
 export const leaseRoutes: Route[] = [
@@ -45,13 +52,14 @@ export const leaseRoutes: Route[] = [
 
   route({
     name: 'ack',
-    summary: 'Finish a leased message',
+    summary: 'Finish a leased message. If it has a fan-in, it arrives there with `result`',
     method: 'POST',
     path: '/queues/{queue}/leases/{lease}/ack',
     scope: 'consume',
     params: leaseParams,
+    body: ackOptionsSchema,
     status: 204,
-    handle: async ({ params, line }) => (await line()).queue(params.queue).ack(params.lease),
+    handle: async ({ params, body, line }) => (await line()).queue(params.queue).ack(params.lease, body),
   }),
 
   route({

@@ -17,11 +17,11 @@ export function leaseName(partition: Partition, owner: string): string {
   return `${partition.index}-${owner}`;
 }
 
-export async function ackLease(queue: StoredQueue, name: unknown): Promise<void> {
+export async function ackLease(queue: StoredQueue, name: unknown, result: unknown): Promise<void> {
   const lease = new PulledLease(queue, name);
   const { fanIn } = await lease.header();
   // Before the acknowledgement, so that a crash between the two repeats an arrival and never loses one.
-  if (fanIn) await queue.context.arrive(fanIn, { failed: false }, queue.wait());
+  if (fanIn) await queue.context.arrive(fanIn, { failed: false, result }, queue.wait());
   await lease.change((change, lag, now) => {
     settle(change, [{ ...outcomeOf(lag), finished: 1, next: lag.first + 1 }], queue.settings, {
       now,
