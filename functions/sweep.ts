@@ -1,4 +1,4 @@
-import { sweepHandler } from '../lib/delivery/index.ts';
 import { lambdaRuntime } from '../lib/delivery/runtime.ts';
+import { sweepHandler } from '../lib/delivery/sweep.ts';
 
 export const handler = sweepHandler(lambdaRuntime());

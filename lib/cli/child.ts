@@ -10,7 +10,7 @@ import { STOP_SIGNALS } from './signals.ts';
 
 const GRACE_MS = 5000;
 
-export interface ChildOptions {
+interface ChildOptions {
   /** Added to the user's own environment. `undefined` removes a variable. */
   env?: NodeJS.ProcessEnv;
   /** Ends the command and all that it started: SIGTERM, and SIGKILL 5 s later. */

@@ -19,11 +19,7 @@ export async function withLine<T>(work: (line: Line) => Promise<T>, logger?: Log
 }
 
 /** As `withLine`, for a queue that must exist. */
-export function withQueue<T>(
-  name: string,
-  work: (queue: Queue, line: Line) => Promise<T>,
-  logger?: Logger,
-): Promise<T> {
+export function withQueue<T>(name: string, work: (queue: Queue, line: Line) => Promise<T>): Promise<T> {
   return withLine(async (line) => {
     const queue = line.queue(name);
     try {
@@ -34,7 +30,7 @@ export function withQueue<T>(
       throw new Failure(EXIT.notFound, `Queue ${quote(name)} does not exist. ${adviceFor(name, names)}`);
     }
     return work(queue, line);
-  }, logger);
+  });
 }
 
 function adviceFor(name: string, names: string[]): string {

@@ -13,7 +13,7 @@ export interface InspectionFlags {
   json?: boolean;
 }
 
-export type Task = { do: 'list' } | { do: 'status' | 'reset' | 'run'; name: string };
+type Task = { do: 'list' } | { do: 'status' | 'reset' | 'run'; name: string };
 
 /** Inspection is by flags and not by subcommands, so that any word can be a name. */
 export function guardedCommand(program: Command, noun: string, resetDoes: string): Command {

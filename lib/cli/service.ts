@@ -1,5 +1,5 @@
-import { deliverToTargets } from '../delivery/index.ts';
 import type { Runtime } from '../delivery/runtime.ts';
+import { deliverToTargets } from '../delivery/targets.ts';
 import { messageOf } from '../errors.ts';
 import { listen } from '../http/server.ts';
 import type { Line } from '../index.ts';
@@ -9,7 +9,7 @@ import { sleep } from '../wait.ts';
 import { EXIT, Failure } from './exit.ts';
 import { aborted, type StopRequests } from './signals.ts';
 
-export interface ServiceOptions {
+interface ServiceOptions {
   host: string;
   /** It listens on the first that is free. */
   ports: number[];

@@ -1,13 +1,14 @@
 import middy from '@middy/core';
+import { eachQueue } from '../each-queue.ts';
 import type { Line } from '../index.ts';
 import { contextOf } from '../line.ts';
 import { sleep } from '../wait.ts';
 import { Duty } from './duty.ts';
-import { eachQueue } from './each-queue.ts';
+import { listFeeds } from './feeds.ts';
 import type { Runtime } from './runtime.ts';
 import { signingKeys } from './signature.ts';
 import { Slots } from './slots.ts';
-import { deliverToTargets, listRoutes } from './targets.ts';
+import { deliverToTargets } from './targets.ts';
 import { deadlineOf } from './timing.ts';
 import { answerWake, wakeIfIdle } from './wake.ts';
 
@@ -27,12 +28,12 @@ export function drainHandler(runtime: Runtime, lingerMs = LINGER_MS): middy.Midd
     const line = await runtime.line();
     const duty = new Duty(contextOf(line));
     await answerWake(contextOf(line));
-    // Producers send no wake while a run is on duty, so each shift is followed by another look.
+    // Producers send no wake while a run is on duty, so each time on duty is followed by another look.
     while (!(await duty.holder()) && (await hasWork(line))) {
-      // Failing the run sets off the alarm on errors.
+      // Without a usable secret this fails the run, which sets off its alarm.
       signingKeys(runtime.env);
       if (!(await duty.take())) return;
-      if ((await shift(runtime, line, duty, deadline, lingerMs)) === 'idle') continue;
+      if ((await beOnDuty(runtime, line, duty, deadline, lingerMs)) === 'idle') continue;
       // Its last deliveries may have failed after its successor looked and found nothing to do.
       return wakeIfIdle(runtime);
     }
@@ -40,7 +41,7 @@ export function drainHandler(runtime: Runtime, lingerMs = LINGER_MS): middy.Midd
 }
 
 /** Delivers until the work runs out, a successor has taken over, or the time is up. An outage fails the run. */
-async function shift(
+async function beOnDuty(
   runtime: Runtime,
   line: Line,
   duty: Duty,
@@ -80,7 +81,7 @@ async function shift(
 }
 
 async function hasWork(line: Line): Promise<boolean> {
-  const names = (await listRoutes(line)).map(({ queue }) => queue);
+  const names = (await listFeeds(line)).map(({ queue }) => queue);
   for await (const dueMs of eachQueue(line, names, (queue) => queue.nextDueMs())) {
     if (dueMs !== undefined && dueMs <= HORIZON_MS) return true;
   }

@@ -1,5 +1,5 @@
 /** A Lambda function has 1,024 file descriptors, and each delivery may hold one for its target and one for S3. */
-const SHARED_SLOTS = 200;
+export const SHARED_SLOTS = 200;
 
 /**
  * Bounds the deliveries that run at once, across queues. A queue's first never waits, so targets that hang cannot shut
@@ -23,8 +23,18 @@ export class Slots {
 
   async run(queue: string, signal: AbortSignal, work: () => Promise<void>): Promise<void> {
     signal.throwIfAborted();
-    if (this.#total < this.#limit || !this.#running.has(queue)) this.#count(queue, 1);
-    else await this.#turn(queue, signal);
+    if (this.#total < this.#limit || !this.#running.has(queue)) return this.runNow(queue, work);
+    await this.#turn(queue, signal);
+    return this.#hold(queue, work);
+  }
+
+  /** Takes a slot even if none is free, so that the others wait for longer. */
+  runNow(queue: string, work: () => Promise<void>): Promise<void> {
+    this.#count(queue, 1);
+    return this.#hold(queue, work);
+  }
+
+  async #hold(queue: string, work: () => Promise<void>): Promise<void> {
     try {
       await work();
     } finally {
@@ -34,13 +44,13 @@ export class Slots {
   }
 
   #turn(queue: string, signal: AbortSignal): Promise<void> {
-    const line = this.#waiting.get(queue) ?? new Set();
-    this.#waiting.set(queue, line);
+    const waiters = this.#waiting.get(queue) ?? new Set();
+    this.#waiting.set(queue, waiters);
     return new Promise((resolve, reject) => {
       const leave = (): void => {
         signal.removeEventListener('abort', giveUp);
-        line.delete(start);
-        if (line.size === 0) this.#waiting.delete(queue);
+        waiters.delete(start);
+        if (waiters.size === 0) this.#waiting.delete(queue);
       };
       const start = (): void => {
         leave();
@@ -51,7 +61,7 @@ export class Slots {
         leave();
         reject(signal.reason);
       };
-      line.add(start);
+      waiters.add(start);
       signal.addEventListener('abort', giveUp);
     });
   }

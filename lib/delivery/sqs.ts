@@ -34,7 +34,7 @@ export async function runAsSqs(call: SqsCall, messages: Message[]): Promise<Batc
       unfit.push(message.id);
     } else if (body === undefined) {
       fault ??= new Error(`Message ${message.id} is not UTF-8 text of at most 6 MiB, so no SQS event can hold it.`);
-      call.logger.warn({ queue: call.queue, id: message.id }, 'An SQS event cannot hold this message');
+      call.logger.warn({ queue: call.queue, messageId: message.id }, 'An SQS event cannot hold this message');
       unfit.push(message.id);
       heldGroups.add(group);
     } else {

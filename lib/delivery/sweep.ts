@@ -1,7 +1,7 @@
 import middy from '@middy/core';
-import type { Line } from '../index.ts';
+import { eachQueue } from '../each-queue.ts';
+import type { Line, Queue } from '../index.ts';
 import type { Stats, SweepResult } from '../queue/types.ts';
-import { eachQueue } from './each-queue.ts';
 import { inLambda, type Runtime } from './runtime.ts';
 import { deadlineOf } from './timing.ts';
 
@@ -25,13 +25,9 @@ export function sweepHandler(runtime: Runtime): middy.MiddyfiedHandler<unknown, 
 
 async function report(line: Line, functionName: string): Promise<void> {
   const names = (await line.listQueues()).map(({ name }) => name);
+  const read = async (queue: Queue): Promise<Figures> => ({ queue: queue.name, ...(await queue.stats()) });
   const all: Figures[] = [];
-  for await (const figures of eachQueue(line, names, async (queue) => ({
-    queue: queue.name,
-    ...(await queue.stats()),
-  }))) {
-    all.push(figures);
-  }
+  for await (const figures of eachQueue(line, names, read)) all.push(figures);
   // Not through the logger: CloudWatch must get this line whatever is done to the logs' level or form.
   process.stdout.write(`${JSON.stringify(embeddedMetrics(all, functionName, Date.now()))}\n`);
 }

@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
 import { hasCode, messageOf } from '../errors.ts';
 import type { Line } from '../index.ts';
-import type { Target } from '../queue/endpoints.ts';
 import type { Message } from '../queue/types.ts';
 import { sleep } from '../wait.ts';
+import { type Feed, listFeeds } from './feeds.ts';
 import type { Runtime } from './runtime.ts';
 import { Sender } from './sender.ts';
 import { signingKeys } from './signature.ts';
@@ -14,7 +14,7 @@ const RETRY_MS = 1000;
 /** Watches are only hints, so the queues are also read again this often. */
 const REREAD_MS = 60_000;
 
-export interface DeliveryOptions {
+interface DeliveryOptions {
   /** Stops it gently: deliveries that have begun may end. */
   signal: AbortSignal;
   /** In milliseconds since 1970. Deliveries still running then are cut off, at no cost to their messages. */
@@ -24,31 +24,18 @@ export interface DeliveryOptions {
   slots?: Slots;
 }
 
-/** A queue made again under its old name is another queue, so its time of creation is part of this. */
-interface Route {
-  queue: string;
-  target: Target;
-  createdAt: Date;
-}
-
 /** Delivers the messages of every queue that has a target, as they arrive, until it is stopped. It outlives outages. */
 export function deliverToTargets(runtime: Runtime, options: DeliveryOptions): Promise<void> {
   return new Deliveries(runtime, options).run();
 }
 
-export async function listRoutes(line: Line): Promise<Route[]> {
-  return (await line.listQueues()).flatMap(({ name, settings: { target }, paused, createdAt }) =>
-    target && !paused ? { queue: name, target, createdAt } : [],
-  );
-}
-
-/** Keeps one worker for each route. An idle worker only holds watches, and none of them waits for another. */
+/** Keeps one worker for each feed. An idle worker only holds watches, and none of them waits for another. */
 class Deliveries {
   readonly #runtime: Runtime;
   readonly #options: DeliveryOptions;
   readonly #slots: Slots;
   readonly #runMs: number;
-  readonly #served = new Map<string, { route: Route; stop: AbortController }>();
+  readonly #served = new Map<string, { feed: Feed; stop: AbortController }>();
   readonly #workers = new Set<Promise<void>>();
   #sender: Sender | undefined;
   /** Aborted when there is a reason to look at the queues again. */
@@ -76,8 +63,8 @@ class Deliveries {
       try {
         const line = await this.#runtime.line();
         watch ??= line.watchQueues(() => this.#changed.abort());
-        const routes = await listRoutes(line);
-        if (!signal.aborted) this.#follow(line, routes);
+        const feeds = await listFeeds(line);
+        if (!signal.aborted) this.#follow(line, feeds);
         this.#lastFault = undefined;
         // While hundreds of queues are being made, listing them all takes at most half the time.
         await sleep(Math.min(performance.now() - startedAt, RETRY_MS), signal);
@@ -94,33 +81,33 @@ class Deliveries {
     this.#sender?.close();
   }
 
-  #follow(line: Line, routes: Route[]): void {
-    const wanted = new Map(routes.map((route) => [route.queue, route]));
-    for (const [queue, { route, stop }] of this.#served) {
-      if (isDeepStrictEqual(route, wanted.get(queue))) continue;
+  #follow(line: Line, feeds: Feed[]): void {
+    const wanted = new Map(feeds.map((feed) => [feed.queue, feed]));
+    for (const [queue, { feed, stop }] of this.#served) {
+      if (isDeepStrictEqual(feed, wanted.get(queue))) continue;
       stop.abort();
       this.#served.delete(queue);
     }
-    for (const route of routes.filter(({ queue }) => !this.#served.has(queue))) {
+    for (const feed of feeds.filter(({ queue }) => !this.#served.has(queue))) {
       // Without a secret this throws before anything is claimed, so no message loses an attempt.
       this.#sender ??= new Sender(signingKeys(this.#runtime.env));
       const stop = new AbortController();
-      const worker = this.#work(line, route, this.#sender, stop.signal).finally(() => this.#workers.delete(worker));
-      this.#served.set(route.queue, { route, stop });
+      const worker = this.#work(line, feed, this.#sender, stop.signal).finally(() => this.#workers.delete(worker));
+      this.#served.set(feed.queue, { feed, stop });
       this.#workers.add(worker);
     }
   }
 
-  async #work(line: Line, route: Route, sender: Sender, signal: AbortSignal): Promise<void> {
+  async #work(line: Line, feed: Feed, sender: Sender, signal: AbortSignal): Promise<void> {
     const { deadline, onTimeShort } = this.#options;
-    const { budgetMs, handoverMs } = divideRun(this.#runMs, route.target.timeoutMs);
+    const { budgetMs, handoverMs } = divideRun(this.#runMs, feed.target.timeoutMs);
     const timer = deadline && onTimeShort && setTimeout(onTimeShort, Math.max(0, this.#timeLeft() - handoverMs));
-    const options = { concurrency: route.target.concurrency, idleMs: Infinity, deadline, handlerBudgetMs: budgetMs };
+    const options = { concurrency: feed.concurrency, idleMs: Infinity, deadline, handlerBudgetMs: budgetMs };
     do {
       try {
-        await line.queue(route.queue).drain((message) => this.#deliver(route, sender, message), { ...options, signal });
+        await line.queue(feed.queue).drain((message) => this.#deliver(feed, sender, message), { ...options, signal });
       } catch (error) {
-        if (!hasCode(error, 'NOT_FOUND') && !signal.aborted) this.#report(error, route.queue);
+        if (!hasCode(error, 'NOT_FOUND') && !signal.aborted) this.#report(error, feed.queue);
       }
       if (this.#timeLeft() <= budgetMs + RETRY_MS) break;
       await sleep(RETRY_MS, signal);
@@ -128,12 +115,13 @@ class Deliveries {
     if (signal.aborted) clearTimeout(timer);
   }
 
-  async #deliver({ queue, target }: Route, sender: Sender, message: Message): Promise<void> {
+  async #deliver({ queue, target, mayWait }: Feed, sender: Sender, message: Message): Promise<void> {
+    const send = (): Promise<void> => sender.send(queue, target, message);
     try {
-      await this.#slots.run(queue, message.signal, () => sender.send(queue, target, message));
+      await (mayWait ? this.#slots.run(queue, message.signal, send) : this.#slots.runNow(queue, send));
     } catch (error) {
-      const { id, attempt } = message;
-      this.#runtime.logger.warn({ queue, id, attempt, error: messageOf(error) }, 'A delivery failed');
+      const { id: messageId, attempt } = message;
+      this.#runtime.logger.warn({ queue, messageId, attempt, error: messageOf(error) }, 'A delivery failed');
       throw error;
     }
   }

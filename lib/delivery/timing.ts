@@ -1,6 +1,6 @@
 import type { Context } from 'aws-lambda';
 
-/** What a function keeps back to leave ZooKeeper's lines and answer, before Lambda ends it. */
+/** What a function keeps back to give up its znodes and answer, before Lambda ends it. */
 const EXIT_MS = 2000;
 /** How long a successor is given to be woken and to start. */
 const HANDOVER_MS = 20_000;

@@ -7,11 +7,6 @@ import { webhookRoute } from './routes/webhooks.ts';
 /** The routes that producers wait on. They have a function of their own, whose small bundle starts quickly. */
 export const enqueueRoutes: Route[] = [...messageRoutes, webhookRoute];
 
-export const ENQUEUE_ROUTES: { method: string; path: string }[] = enqueueRoutes.map(({ method, path }) => ({
-  method,
-  path,
-}));
-
 export function enqueueHandler(runtime: Runtime): HttpHandler {
   return httpHandler(runtime, enqueueRoutes);
 }

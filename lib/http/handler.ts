@@ -14,7 +14,7 @@ import { bodyOf, type GatewayEvent, headersOf, methodOf, pathOf, percentDecode, 
 import type { Call, Route } from './route.ts';
 
 /** Lambda gives the first of these, and the local server the second. */
-export interface HttpContext {
+interface HttpContext {
   getRemainingTimeInMillis?(): number;
   hangUp?(): AbortSignal;
 }
@@ -47,11 +47,7 @@ export function httpHandler(runtime: Runtime, routes: Route[]): HttpHandler {
         runtime,
         line: () => runtime.line(),
         hangUp: () => context.hangUp?.(),
-        timeLeftMs: () =>
-          Math.max(
-            0,
-            Math.min(context.getRemainingTimeInMillis?.() ?? Infinity, GATEWAY_TIMEOUT_MS) - TIME_TO_ANSWER_MS,
-          ),
+        timeLeftMs: () => timeLeftMs(context),
       };
       return replyOf(found.route, await found.route.handle(call));
     } catch (error) {
@@ -69,6 +65,11 @@ export function httpHandler(runtime: Runtime, routes: Route[]): HttpHandler {
     problem(new HttpError(503, 'OUTCOME_UNKNOWN', 'The function ran out of time, and may have done some of the work.'));
   const handler = middy<GatewayEvent, Reply>({ timeoutEarlyInMillis: 250, timeoutEarlyResponse }).handler(respond);
   return (event, context) => handler(event, context as Context);
+}
+
+function timeLeftMs(context: HttpContext): number {
+  const remainingMs = Math.min(context.getRemainingTimeInMillis?.() ?? Infinity, GATEWAY_TIMEOUT_MS);
+  return Math.max(0, remainingMs - TIME_TO_ANSWER_MS);
 }
 
 interface Match {
@@ -117,7 +118,7 @@ function admit(
   // Monitors and webhook senders add parameters of their own.
   const query = open && !route.query ? {} : parseInput(route.query ?? NOTHING, queryOf(event), 'query');
   const raw = bodyOf(event, headers);
-  // A route that takes no body still reads it: to purge all when told `{ "group": "a" }` would be no kindness.
+  // A route that takes no body still reads it: a purge that was told `{ "group": "a" }` must not purge all.
   const body = route.body === bytes ? raw : parseInput(route.body ?? NOTHING, parseJson(raw), 'request');
   return { params, query, body };
 }

@@ -10,8 +10,10 @@ export function parseJson(body: Uint8Array): unknown {
   const text = decode(body);
   if (text.trim() === '') return {};
   assertModest(text);
+  // A reviver is slow, so it is used only if the name could be there, spelt out or in escapes.
+  const mayHoldProto = text.includes('__proto__') || text.includes('\\u00');
   try {
-    return JSON.parse(text, text.includes('__proto__') || text.includes('\\u00') ? refuseProto : undefined);
+    return JSON.parse(text, mayHoldProto ? refuseProto : undefined);
   } catch (error) {
     if (error instanceof BucketlineError) throw error;
     throw new BucketlineError('INVALID_INPUT', `The body is not valid JSON: ${quote(messageOf(error))}`);

@@ -19,6 +19,8 @@ export interface Server {
 /** Longer than load balancers keep an idle connection, so that none sends on one that is being closed. */
 const KEEP_ALIVE_MS = 65_000;
 const REQUEST_TIMEOUT_MS = 30_000;
+/** How long running requests get to finish when the server closes. */
+const CLOSE_TIMEOUT_MS = 10_000;
 /** How long a refused caller may go on sending. Many read no answer until they have finished. */
 const LINGER_MS = 2000;
 const TEXT_TYPE = /^text\/|json|xml|javascript/i;
@@ -70,7 +72,7 @@ export async function listen(runtime: Runtime, address: { port: number; host?: s
     async close() {
       closing = true;
       for (const hangUp of hangUps) hangUp.abort(new HttpError(503, 'OUTCOME_UNKNOWN', 'The server is closing.'));
-      const impatience = setTimeout(() => server.closeAllConnections(), REQUEST_TIMEOUT_MS / 3);
+      const impatience = setTimeout(() => server.closeAllConnections(), CLOSE_TIMEOUT_MS);
       await new Promise((resolve) => server.close(resolve));
       clearTimeout(impatience);
     },
@@ -164,8 +166,9 @@ function unreadable({ code, message }: NodeJS.ErrnoException): HttpError {
       'The URL holds a character that needs percent-encoding, as %C3%A9 for é.',
     );
   }
-  if (code !== 'HPE_HEADER_OVERFLOW')
+  if (code !== 'HPE_HEADER_OVERFLOW') {
     return new HttpError(400, 'INVALID_INPUT', `The request is not HTTP: ${message}.`);
+  }
   const advice = 'POST /queues/{queue}/batches takes long attributes in its body.';
   return new HttpError(431, 'TOO_LARGE', `The URL and headers are over ${HTTP_LIMITS.headerBytes} bytes. ${advice}`);
 }

@@ -3,25 +3,25 @@
  * never answers with the past: a caller joins only a call that has not begun, which starts when the running one ends.
  */
 export function sharedCalls<T>(call: (key: string) => Promise<T>): (key: string) => Promise<T> {
-  const lines = new Map<string, { running: Promise<T>; next?: Promise<T> }>();
+  const calls = new Map<string, { running: Promise<T>; next?: Promise<T> }>();
   const start = (key: string): Promise<T> => {
-    const line: { running: Promise<T>; next?: Promise<T> } = { running: call(key) };
-    lines.set(key, line);
-    const leave = (): void => void (line.next ?? lines.delete(key));
-    line.running.then(leave, leave);
-    return line.running;
+    const shared: { running: Promise<T>; next?: Promise<T> } = { running: call(key) };
+    calls.set(key, shared);
+    const leave = (): void => void (shared.next ?? calls.delete(key));
+    shared.running.then(leave, leave);
+    return shared.running;
   };
   return (key) => {
-    const line = lines.get(key);
-    if (!line) return start(key);
+    const shared = calls.get(key);
+    if (!shared) return start(key);
     // A failure is shared too: waiting out a second deadline would only delay the same answer.
-    line.next ??= line.running.then(
+    shared.next ??= shared.running.then(
       () => start(key),
       (error: unknown) => {
-        lines.delete(key);
+        calls.delete(key);
         throw error;
       },
     );
-    return line.next;
+    return shared.next;
   };
 }

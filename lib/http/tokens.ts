@@ -87,14 +87,19 @@ export async function revokeToken(line: Line, id: string): Promise<void> {
   if (TOKEN.test(id)) {
     throw new BucketlineError('INVALID_INPUT', `That is a whole token. Revoke it by its id, ${id.split('_')[1]}.`);
   }
+  if (!ID.test(id) || !(await deleteToken(line, id))) {
+    throw new BucketlineError('NOT_FOUND', `No token has the id ${quote(id)}. It may have been revoked already.`);
+  }
+}
+
+/** Tells whether there was one. After a try whose reply was lost, a missing node is taken for that try's work. */
+async function deleteToken(line: Line, id: string): Promise<boolean> {
   const { zookeeper, timeoutMs } = contextOf(line);
   const wait = within(timeoutMs);
-  for (let tries = 0; ID.test(id); tries++) {
+  for (let tries = 0; ; tries++) {
     const { outcome } = await zookeeper.commit([{ op: 'delete', path: `${TOKENS}/${id}` }], wait);
-    if (outcome === 'committed' || (outcome === 'refused' && tries > 0)) return;
-    if (outcome === 'refused') break;
+    if (outcome !== 'unknown') return outcome === 'committed' || tries > 0;
   }
-  throw new BucketlineError('NOT_FOUND', `No token has the id ${quote(id)}. It may have been revoked already.`);
 }
 
 /** The id in a token, if the text has a token's form. */

@@ -102,6 +102,14 @@ test('terminal escapes in a body, group, attribute, error or argument are shown 
   }
 });
 
+test('purge warns of as many messages as it then removes', async () => {
+  const { queue, cli } = await setUp();
+  await queue.enqueueBatch([{ body: 'running' }, { body: 'waiting' }, { body: 'delayed', delayMs: 3_600_000 }]);
+  await queue.lease({ leaseMs: 600_000 });
+  expect((await cli.run(['purge', 'orders'])).stderr).toContain('removes 2 messages');
+  expect(await cli.json(['purge', 'orders', '--yes'])).toEqual({ purged: 2 });
+});
+
 test('without a terminal, purge and delete need --yes', async () => {
   const { line, queue, cli } = await setUp();
   await queue.enqueue('a');

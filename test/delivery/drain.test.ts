@@ -1,6 +1,6 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { drainHandler } from '../../lib/delivery/drain.ts';
 import { Duty } from '../../lib/delivery/duty.ts';
-import { drainHandler } from '../../lib/delivery/index.ts';
 import { WAKE_KEY, wakeIfIdle } from '../../lib/delivery/wake.ts';
 import { contextOf } from '../../lib/line.ts';
 import { Queue } from '../../lib/queue/queue.ts';

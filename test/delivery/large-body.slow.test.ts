@@ -1,6 +1,6 @@
 import { createHash, randomBytes } from 'node:crypto';
 import { expect, onTestFinished, test } from 'vitest';
-import { deliverToTargets } from '../../lib/delivery/index.ts';
+import { deliverToTargets } from '../../lib/delivery/targets.ts';
 import { testLine, until } from '../harness/line.ts';
 import { testRuntime } from './runtime.ts';
 import { listen } from './target.ts';

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test } from 'vitest';
-import { deliverToTargets, drainHandler } from '../../lib/delivery/index.ts';
+import { drainHandler } from '../../lib/delivery/drain.ts';
+import { deliverToTargets } from '../../lib/delivery/targets.ts';
 import { contextOf } from '../../lib/line.ts';
 import { testLine, until } from '../harness/line.ts';
 import { lambdaContext, testRuntime } from './runtime.ts';

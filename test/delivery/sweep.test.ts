@@ -1,6 +1,5 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { sweepHandler } from '../../lib/delivery/index.ts';
-import { embeddedMetrics } from '../../lib/delivery/sweep.ts';
+import { embeddedMetrics, sweepHandler } from '../../lib/delivery/sweep.ts';
 import { testLine } from '../harness/line.ts';
 import { IN_LAMBDA, lambdaContext, testRuntime } from './runtime.ts';
 

@@ -1,13 +1,14 @@
 import { expect, onTestFinished, test } from 'vitest';
-import { deliverToTargets } from '../../lib/delivery/index.ts';
+import { Slots } from '../../lib/delivery/slots.ts';
+import { deliverToTargets } from '../../lib/delivery/targets.ts';
 import { testLine, until } from '../harness/line.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 import { testRuntime } from './runtime.ts';
 import { gate, newSecret, testTarget } from './target.ts';
 
-function deliver(runtime) {
+function deliver(runtime, options = {}) {
   const controller = new AbortController();
-  const done = deliverToTargets(runtime, { signal: controller.signal });
+  const done = deliverToTargets(runtime, { ...options, signal: controller.signal });
   const stop = () => {
     controller.abort();
     return done;
@@ -82,6 +83,22 @@ test('a target that hangs holds back no other queue, and gets no more than its c
   await hung.got(20);
 });
 
+test('with every slot taken, a message whose handler timeout is running is still sent at once', async () => {
+  const line = await testLine();
+  const release = gate();
+  const [hung, timed] = await Promise.all([testTarget(() => release.opened), testTarget(() => release.opened)]);
+  const batch = Array.from({ length: 4 }, (_, body) => ({ body }));
+  await (await line.createQueue('a', { ordering: 'none', target: { url: hung.url } })).enqueueBatch(batch);
+  deliver(testRuntime(line), { slots: new Slots(2) });
+  await hung.got(2);
+  const settings = { ordering: 'none', handlerTimeoutMs: 600_000, target: { url: timed.url } };
+  await (await line.createQueue('b', settings)).enqueueBatch(batch);
+  await timed.got(4);
+  expect(hung.received).toHaveLength(2);
+  release.open();
+  await hung.got(4);
+});
+
 test('a refused message comes again no sooner than Retry-After says, and keeps its place', async () => {
   const line = await testLine();
   const times: number[] = [];
@@ -96,7 +113,7 @@ test('a refused message comes again no sooner than Retry-After says, and keeps i
   expect(received.map(({ body, headers }) => `${body}${headers['bucketline-attempt']}`)).toEqual(['a1', 'a2', 'b1']);
   expect(times[1] - times[0]).toBeGreaterThan(500);
   expect(runtime.logs).toContainEqual(
-    expect.objectContaining({ queue: 'orders', id: received[0].headers['webhook-id'] }),
+    expect.objectContaining({ queue: 'orders', messageId: received[0].headers['webhook-id'] }),
   );
 });
 

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { unzipSync } from 'fflate';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { embeddedMetrics } from '../../lib/delivery/sweep.ts';
-import { ENQUEUE_ROUTES } from '../../lib/http/index.ts';
+import { enqueueRoutes } from '../../lib/http/enqueue.ts';
 import { TOOLS_BIN } from '../harness/minio.ts';
 import { builtCopy, HEAVY_MS, packageService, resourcesOf, run, SETTINGS, serverless } from './workspace.ts';
 
@@ -138,7 +138,7 @@ test('both gateways send the enqueue function exactly the routes that it serves'
   const routes = resourcesOf(template, 'AWS::ApiGatewayV2::Route').filter(({ Target }) =>
     JSON.stringify(Target).includes('Enqueue'),
   );
-  const served = ENQUEUE_ROUTES.map(({ method, path }) => `${method} ${path}`).sort();
+  const served = enqueueRoutes.map(({ method, path }) => `${method} ${path}`).sort();
   expect(routes.map(({ RouteKey }) => RouteKey).sort()).toEqual(served);
 
   const rest = stages.localstack.template;

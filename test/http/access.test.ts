@@ -1,6 +1,6 @@
 import { expect, test, vi } from 'vitest';
-import { ROUTES } from '../../lib/http/api.ts';
-import { apiHandler, enqueueHandler } from '../../lib/http/index.ts';
+import { apiHandler, ROUTES } from '../../lib/http/api.ts';
+import { enqueueHandler } from '../../lib/http/enqueue.ts';
 import { listen } from '../../lib/http/server.ts';
 import { contextOf } from '../../lib/line.ts';
 import { testLine, until } from '../harness/line.ts';

@@ -1,5 +1,5 @@
 import { afterEach, expect, test, vi } from 'vitest';
-import { apiHandler } from '../../lib/http/index.ts';
+import { apiHandler } from '../../lib/http/api.ts';
 import { testLine, until } from '../harness/line.ts';
 import { ADMIN, ALL_BYTES, testApi, testQueue } from './fixture.ts';
 

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { describe, expect, test } from 'vitest';
-import { ENQUEUE_ROUTES, enqueueHandler } from '../../lib/http/index.ts';
+import { enqueueHandler, enqueueRoutes } from '../../lib/http/enqueue.ts';
 import { testLine } from '../harness/line.ts';
 import { ADMIN, ALL_BYTES, received, testQueue, testRuntime } from './fixture.ts';
 
@@ -74,7 +74,7 @@ describe.each(Object.entries(SHAPES))('an event from %s', (_, shape) => {
 });
 
 test('the enqueue function has the routes that producers use', () => {
-  expect(ENQUEUE_ROUTES.map(({ method, path }) => `${method} ${path.replace('/queues/{queue}', '')}`)).toEqual([
+  expect(enqueueRoutes.map(({ method, path }) => `${method} ${path.replace('/queues/{queue}', '')}`)).toEqual([
     'POST /messages',
     'POST /batches',
     'POST /uploads',

@@ -65,6 +65,7 @@ function summary(url: string, folder: string, queues: number): string[] {
     '',
     `bucketline is running at ${url}`,
     '',
+    `  Dashboard   ${url}/dashboard (sign in with what is in ${join(folder, TOKEN_FILE)})`,
     `  Data        ${folder} (${count(queues, 'queue')})`,
     `  Your code   node --env-file=${forShell(join(folder, SETTINGS_FILE))} app.js`,
   ];

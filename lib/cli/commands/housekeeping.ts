@@ -29,7 +29,7 @@ export function registerHousekeeping(program: Command): void {
 
   program
     .command('purge <queue>')
-    .description("Remove a queue's unfinished messages")
+    .description("Remove a queue's waiting, blocked and delayed messages")
     .option('-y, --yes', 'do not ask first')
     .option('--json', 'print JSON')
     .addHelpText('after', examples('purge orders --yes'))
@@ -71,10 +71,8 @@ function replay(name: string, { json, ...range }: ReplayFlags): Promise<void> {
 function purge(name: string, flags: { yes?: boolean; json?: boolean }): Promise<void> {
   return withQueue(name, async (queue) => {
     if (!flags.yes) {
-      const { waiting, inFlight, delayed } = await queue.stats();
-      await confirm(
-        `This removes ${count(waiting + inFlight + delayed, 'message')} from queue ${quote(name)} for good.`,
-      );
+      const { waiting, delayed } = await queue.stats();
+      await confirm(`This removes ${count(waiting + delayed, 'message')} from queue ${quote(name)} for good.`);
     }
     const purged = await withProgress('Purging', () => queue.purge());
     await report(flags, { purged }, `Purged ${count(purged, 'message')}.`);

@@ -31,9 +31,9 @@ export function registerLock(program: Command): void {
         const lock = line.lock(task.name);
         if (task.do === 'run') return run(lock, command, flags);
         if (task.do === 'status') return show(await lock.status(), flags);
-        const released = await lock.reset();
+        const evicted = await lock.reset();
         const what = `lock ${quote(lock.name)}`;
-        await report(flags, { released }, released ? `Took ${what} from its holder.` : `Nobody holds ${what}.`);
+        await report(flags, { evicted }, evicted ? `Took ${what} from its holder.` : `Nobody holds ${what}.`);
       });
     });
 }

@@ -17,11 +17,13 @@ interface Flags {
 export function registerServe(program: Command): void {
   program
     .command('serve')
-    .description('Run the HTTP API, deliveries and sweeps against your stores')
+    .description('Run the HTTP API, the dashboard, deliveries and sweeps against your stores')
     .option('--port <n>', 'port to listen on; 0 picks a free one', parsePort, DEFAULT_PORT)
     .option('--host <address>', 'address to listen on', LOOPBACK)
     .addOption(
-      new Option('--log-level <level>', 'least to log').choices(['debug', 'info', 'warn', 'error']).default('info'),
+      new Option('--log-level <level>', 'the lowest level that is logged')
+        .choices(['debug', 'info', 'warn', 'error'])
+        .default('info'),
     )
     .addHelpText('after', '\nIt needs BUCKETLINE_ADMIN_TOKEN, and BUCKETLINE_SIGNING_SECRET to deliver.')
     .addHelpText('after', examples('serve --port 8640', 'serve --host 0.0.0.0 --log-level warn'))

@@ -1,13 +1,11 @@
 import type { Command } from 'commander';
-import { hasCode } from '../../errors.ts';
-import type { Line } from '../../index.ts';
+import { eachQueue } from '../../each-queue.ts';
+import type { Line, Queue } from '../../index.ts';
 import type { Stats } from '../../queue/types.ts';
 import { withLine, withQueue } from '../connection.ts';
 import { printListing } from '../listings.ts';
 import { type Cell, examples, report, table } from '../output.ts';
 import { formatAge } from '../values.ts';
-
-const QUEUES_AT_ONCE = 25;
 
 type NamedStats = Stats & { name: string };
 
@@ -26,23 +24,18 @@ function showStats(name: string | undefined, flags: { json?: boolean }): Promise
     return withLine((line) => printListing(statsOfAll(line), flags, { none, row, json: (stats) => stats }));
   }
   return withQueue(name, async (queue) => {
-    const stats = { name, ...(await queue.stats()) };
+    const stats = await statsOf(queue);
     await report(flags, stats, ...table([row(stats)]));
   });
 }
 
+async function statsOf(queue: Queue): Promise<NamedStats> {
+  return { name: queue.name, ...(await queue.stats()) };
+}
+
 async function* statsOfAll(line: Line): AsyncIterable<NamedStats> {
-  const read = async ({ name }: { name: string }): Promise<NamedStats[]> => {
-    try {
-      return [{ name, ...(await line.queue(name).stats()) }];
-    } catch (error) {
-      // It was deleted after it was listed.
-      if (hasCode(error, 'NOT_FOUND')) return [];
-      throw error;
-    }
-  };
-  const queues = await line.listQueues();
-  while (queues.length > 0) yield* (await Promise.all(queues.splice(0, QUEUES_AT_ONCE).map(read))).flat();
+  const names = (await line.listQueues()).map(({ name }) => name);
+  yield* eachQueue(line, names, statsOf);
 }
 
 function row(stats: NamedStats): Record<string, Cell> {

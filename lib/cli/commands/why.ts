@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import type { Cause, Diagnosis, Holder, Subject } from '../../index.ts';
 import { withQueue } from '../connection.ts';
+import { formatDate } from '../dates.ts';
 import { examples, report, table } from '../output.ts';
 import { formatAge, parseDuration } from '../values.ts';
 
@@ -53,8 +54,7 @@ function labelled(label: string, text: string): string {
 }
 
 function fieldsOf(subject: Subject, now: Date): Record<string, string | undefined> {
-  const time = (at: Date | undefined): string | undefined =>
-    at && `${relative(at, now)} (${at.toISOString().replace(/\.\d+/, '')})`;
+  const time = (at: Date | undefined): string | undefined => at && `${relative(at, now)} (${formatDate(at)})`;
   return {
     Since: time(subject.since),
     Message: subject.messageId,

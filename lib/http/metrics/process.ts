@@ -1,23 +1,21 @@
 import { Counter, Gauge, Histogram, type Registry } from 'prom-client';
 import type { Context } from '../../context.ts';
 import type { Runtime } from '../../delivery/runtime.ts';
-import { within } from '../../wait.ts';
+import { type Probe, probeStores } from '../probes.ts';
 import { statusOf } from '../problems.ts';
 import type { Route } from '../route.ts';
 import { addFamilies, type Family } from './families.ts';
 
 // What only the process that answers a scrape can know. Every name here begins with `bucketline_process_`.
 
-const PROBE_MS = 2000;
 const LATENCY_STEPS = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30];
 
-interface Probe {
-  up: boolean;
-  seconds: number;
-}
-
 const PROBES: Family<Probe>[] = [
-  ['process_store_up', '1 if the store answered this process during the scrape.', ({ up }) => Number(up)],
+  [
+    'process_store_up',
+    '1 if the store answered this process during the scrape.',
+    ({ error }) => Number(error === undefined),
+  ],
   ['process_store_latency_seconds', 'How long that took.', ({ seconds }) => seconds],
 ];
 
@@ -43,10 +41,7 @@ export function timed(route: Route): Route {
 
 export async function addProcessMetrics(registry: Registry, runtime: Runtime, context: Context): Promise<void> {
   const { zookeeper, payloads } = context;
-  const probes = await Promise.all([
-    probe('zookeeper', () => zookeeper.stat('/', { ...within(PROBE_MS), fresh: true })),
-    probe('s3', () => payloads.get('healthz', within(PROBE_MS))),
-  ]);
+  const probes = (await probeStores(context)).map((probe): [string, Probe] => [probe.store.toLowerCase(), probe]);
   addFamilies(registry, 'store', PROBES, probes);
 
   const { reads, writes, watches, sessionExpiries } = zookeeper.counters;
@@ -59,12 +54,6 @@ export async function addProcessMetrics(registry: Registry, runtime: Runtime, co
     sessionExpiries,
   );
   registry.registerMetric(latencyOf(runtime));
-}
-
-async function probe(store: string, ask: () => Promise<unknown>): Promise<[string, Probe]> {
-  const start = performance.now();
-  const [answer] = await Promise.allSettled([ask()]);
-  return [store, { up: answer.status === 'fulfilled', seconds: (performance.now() - start) / 1000 }];
 }
 
 function latencyOf(runtime: Runtime): Histogram {

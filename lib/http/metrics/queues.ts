@@ -1,11 +1,11 @@
 import type { Registry } from 'prom-client';
-import type { Context } from '../../context.ts';
+import { eachQueue } from '../../each-queue.ts';
 import { hasCode, messageOf } from '../../errors.ts';
+import type { Line, Queue } from '../../index.ts';
+import { contextOf } from '../../line.ts';
 import { type Gauges, gauges } from '../../queue/diagnosis/gauges.ts';
 import { QueueName } from '../../queue/queue-name.ts';
 import { addFamilies, type Family } from './families.ts';
-
-const QUEUES_AT_ONCE = 50;
 
 const FAMILIES: Family<Gauges>[] = [
   ['messages_waiting', 'Messages in the log that are not leased.', (queue) => queue.waiting],
@@ -30,22 +30,20 @@ const FAMILIES: Family<Gauges>[] = [
 ];
 
 /** A queue that cannot be read is marked, and costs the others nothing. An outage of ZooKeeper fails the scrape. */
-export async function addQueueMetrics(registry: Registry, context: Context, names: readonly string[]): Promise<void> {
-  const read = async (name: string): Promise<[string, Gauges | undefined][]> => {
+export async function addQueueMetrics(registry: Registry, line: Line, names: readonly string[]): Promise<void> {
+  const context = contextOf(line);
+  const read = async ({ name }: Queue): Promise<[string, Gauges | undefined]> => {
     try {
       const queue = await new QueueName(context, name).current();
-      return [[name, await gauges(queue, queue.wait())]];
+      return [name, await gauges(queue, queue.wait())];
     } catch (error) {
-      if (hasCode(error, 'NOT_FOUND')) return [];
-      if (hasCode(error, 'UNAVAILABLE')) throw error;
+      if (hasCode(error, 'NOT_FOUND', 'UNAVAILABLE')) throw error;
       context.logger.error({ queue: name, error: messageOf(error) }, 'A queue could not be measured');
-      return [[name, undefined]];
+      return [name, undefined];
     }
   };
   const all: [string, Gauges | undefined][] = [];
-  for (let start = 0; start < names.length; start += QUEUES_AT_ONCE) {
-    all.push(...(await Promise.all(names.slice(start, start + QUEUES_AT_ONCE).map(read))).flat());
-  }
+  for await (const measured of eachQueue(line, names, read)) all.push(measured);
   const readable = all.filter((queue): queue is [string, Gauges] => queue[1] !== undefined);
   addFamilies(registry, 'queue', FAMILIES, readable);
   addFamilies(registry, 'queue', [['readable', '0 if the queue cannot be read.', (queue) => (queue ? 1 : 0)]], all);

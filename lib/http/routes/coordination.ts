@@ -44,8 +44,6 @@ function lineOf({ caller, line }: Call): Promise<Line> {
   return line();
 }
 
-const listQuery = pageQuery.extend({ after: nameSchema.optional().describe('The `next` of the page before.') });
-
 export const coordinationRoutes: Route[] = [
   route({
     name: 'listBarriers',
@@ -53,7 +51,7 @@ export const coordinationRoutes: Route[] = [
     method: 'GET',
     path: '/barriers',
     scope: 'read',
-    query: listQuery,
+    query: pageQuery,
     status: 200,
     response: z.object({ barriers: z.array(barrier), next: nextCursor }),
     async handle(call) {
@@ -94,7 +92,7 @@ export const coordinationRoutes: Route[] = [
     method: 'GET',
     path: '/locks',
     scope: 'read',
-    query: listQuery,
+    query: pageQuery,
     status: 200,
     response: z.object({ locks: z.array(lock), next: nextCursor }),
     async handle(call) {

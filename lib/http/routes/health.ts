@@ -1,12 +1,8 @@
 import * as z from 'zod';
-import { messageOf } from '../../errors.ts';
 import { contextOf } from '../../line.ts';
-import { within } from '../../wait.ts';
+import { probeStores } from '../probes.ts';
 import { HttpError } from '../problems.ts';
 import { type Route, route } from '../route.ts';
-
-/** Shorter than a call's usual deadline, because a probe that waits long is given up on. */
-const PROBE_MS = 2000;
 
 export const healthRoute: Route = route({
   name: 'getHealth',
@@ -17,18 +13,10 @@ export const healthRoute: Route = route({
   status: 200,
   response: z.object({ status: z.literal('ok') }),
   async handle({ runtime, line }) {
-    const { zookeeper, payloads } = contextOf(await line());
-    const wait = within(PROBE_MS);
-    const probes = { ZooKeeper: zookeeper.stat('/', wait), S3: payloads.get('healthz', wait) };
-    const failing: string[] = [];
-    const noted = Object.entries(probes).map(([store, probe]) =>
-      probe.catch((error: unknown) => {
-        failing.push(store);
-        runtime.logger.warn({ store, error: messageOf(error) }, 'A health probe failed');
-      }),
-    );
-    await Promise.all(noted);
-    if (failing.length > 0) throw new HttpError(503, 'UNAVAILABLE', `${failing.join(' and ')} cannot be used.`);
+    const failed = (await probeStores(contextOf(await line()))).filter(({ error }) => error !== undefined);
+    for (const { store, error } of failed) runtime.logger.warn({ store, error }, 'A health probe failed');
+    const stores = failed.map(({ store }) => store).join(' and ');
+    if (stores) throw new HttpError(503, 'UNAVAILABLE', `${stores} cannot be used.`);
     return { status: 'ok' as const };
   },
 });

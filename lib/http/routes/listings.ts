@@ -1,27 +1,36 @@
 import * as z from 'zod';
 import { messageOptionsSchema } from '../../queue/options.ts';
-import type { BlockedMessage } from '../../queue/types.ts';
 import { queueParams } from '../fields.ts';
 import { nextCursor, pageOfAll, pageQuery, takePage } from '../pages.ts';
 import { type Route, route } from '../route.ts';
 import { listedSchema, listedViewOf } from '../views.ts';
 
-const failedPage = z.object({
-  messages: z.array(listedSchema.extend({ error: z.string(), failedAt: z.date() })),
-  next: nextCursor,
-});
-
-async function pageOfFailed(
-  listing: AsyncIterable<BlockedMessage>,
-  limit: number,
-): Promise<z.output<typeof failedPage>> {
-  const { items, next } = await takePage(listing, limit, ({ cursor }) => cursor);
-  const views = items.map(async (item) => ({
-    ...(await listedViewOf(item)),
-    error: item.error,
-    failedAt: item.failedAt,
-  }));
-  return { messages: await Promise.all(views), next };
+/** Blocked messages and dead letters are listed alike. */
+function failedListing(name: string, path: string, summary: string, list: 'blocked' | 'deadLetters'): Route {
+  return route({
+    name,
+    summary,
+    method: 'GET',
+    path: `/queues/{queue}/${path}`,
+    scope: 'read',
+    params: queueParams,
+    query: pageQuery,
+    status: 200,
+    response: z.object({
+      messages: z.array(listedSchema.extend({ error: z.string(), failedAt: z.date() })),
+      next: nextCursor,
+    }),
+    async handle({ params, query: { after, limit }, line }) {
+      const listing = (await line()).queue(params.queue)[list]({ after });
+      const { items, next } = await takePage(listing, limit, ({ cursor }) => cursor);
+      const views = items.map(async (item) => ({
+        ...(await listedViewOf(item)),
+        error: item.error,
+        failedAt: item.failedAt,
+      }));
+      return { messages: await Promise.all(views), next };
+    },
+  });
 }
 
 export const listingRoutes: Route[] = [
@@ -46,33 +55,8 @@ export const listingRoutes: Route[] = [
     },
   }),
 
-  route({
-    name: 'listBlocked',
-    summary: 'List the exhausted messages that block their groups',
-    method: 'GET',
-    path: '/queues/{queue}/blocked',
-    scope: 'read',
-    params: queueParams,
-    query: pageQuery,
-    status: 200,
-    response: failedPage,
-    handle: async ({ params, query: { after, limit }, line }) =>
-      pageOfFailed((await line()).queue(params.queue).blocked({ after }), limit),
-  }),
-
-  route({
-    name: 'listDeadLetters',
-    summary: 'List dead letters',
-    method: 'GET',
-    path: '/queues/{queue}/dead-letters',
-    scope: 'read',
-    params: queueParams,
-    query: pageQuery,
-    status: 200,
-    response: failedPage,
-    handle: async ({ params, query: { after, limit }, line }) =>
-      pageOfFailed((await line()).queue(params.queue).deadLetters({ after }), limit),
-  }),
+  failedListing('listBlocked', 'blocked', 'List the exhausted messages that block their groups', 'blocked'),
+  failedListing('listDeadLetters', 'dead-letters', 'List dead letters', 'deadLetters'),
 
   route({
     name: 'listWorkers',

@@ -26,7 +26,7 @@ export const metricsRoute: Route = route({
       await addCoordinationMetrics(registry, open);
     }
     const names = caller.queues ?? (await context.zookeeper.children(QUEUES, within(context.timeoutMs))) ?? [];
-    await addQueueMetrics(registry, context, names);
+    await addQueueMetrics(registry, open, names);
     return registry.metrics();
   },
 });

@@ -38,7 +38,7 @@ function action(
 export const operatorRoutes: Route[] = [
   action('pause', 'pause', 'Stop handing out messages', (queue) => queue.pause()),
   action('resume', 'resume', 'Hand out messages again', (queue) => queue.resume()),
-  action('purge', 'purge', 'Remove the waiting messages', (queue) => queue.purge(), counted),
+  action('purge', 'purge', 'Remove the waiting, blocked and delayed messages', (queue) => queue.purge(), counted),
   action('release', 'messages/{id}/release', 'Take a lease from a hung worker', (queue, id) => queue.release(id)),
   action('retryAll', 'blocked/retry', 'Retry every blocked message', (queue) => queue.retry(), counted),
   action('retry', 'blocked/{id}/retry', 'Retry a blocked message', (queue, id) => queue.retry(id), counted),

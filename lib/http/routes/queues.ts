@@ -37,23 +37,23 @@ const queueSchema = z.object({
 });
 
 /** A target's headers hold its credentials. */
-export function settingsFor(caller: Caller, settings: Settings): z.output<typeof shownSettings> {
+function settingsFor(caller: Caller, settings: Settings): z.output<typeof shownSettings> {
   if (caller.admin || !settings.target) return settings;
   const { headers: _, ...target } = settings.target;
   return { ...settings, target };
 }
 
-async function queueView(line: Line, caller: Caller, info: QueueInfo | string): Promise<z.output<typeof queueSchema>> {
-  const queue = line.queue(typeof info === 'string' ? info : info.name);
-  const [{ name, createdAt, settings }, stats] = await Promise.all([
-    typeof info === 'string' ? queue.info() : info,
-    queue.stats(),
-  ]);
-  return { name, createdAt, settings: settingsFor(caller, settings), stats };
+async function queueView(line: Line, caller: Caller, name: string): Promise<z.output<typeof queueSchema>> {
+  return withStats(line, caller, await line.queue(name).info());
+}
+
+async function withStats(line: Line, caller: Caller, info: QueueInfo): Promise<z.output<typeof queueSchema>> {
+  const { name, createdAt, settings } = info;
+  return { name, createdAt, settings: settingsFor(caller, settings), stats: await line.queue(name).stats() };
 }
 
 /** The queues that exist and that the caller may see, by name. */
-export async function* visibleQueues(line: Line, caller: Caller, after?: string): AsyncIterable<QueueInfo> {
+async function* visibleQueues(line: Line, caller: Caller, after?: string): AsyncIterable<QueueInfo> {
   if (!caller.queues) return yield* line.listQueues({ after });
   const names = caller.queues.filter((name) => name > (after ?? ''));
   const infos = await Promise.all(names.map((name) => line.queue(name).info().catch(unlessMissing)));
@@ -77,7 +77,7 @@ export const queueRoutes: Route[] = [
     async handle({ query, caller, line }) {
       const open = await line();
       const { items, next } = await takePage(visibleQueues(open, caller, query.after), query.limit, ({ name }) => name);
-      const queues = await Promise.all(items.map((info) => queueView(open, caller, info).catch(unlessMissing)));
+      const queues = await Promise.all(items.map((info) => withStats(open, caller, info).catch(unlessMissing)));
       return { queues: queues.filter((queue) => queue !== undefined), next };
     },
   }),

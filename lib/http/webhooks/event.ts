@@ -3,21 +3,21 @@ import { parseGroupFrom, type Source } from '../../queue/endpoints.ts';
 import { LIMITS } from '../../queue/limits.ts';
 import { type MessageOptions, messageOptionsSchema } from '../../queue/options.ts';
 import type { Settings } from '../../queue/settings.ts';
-import { type Delivery, PROVIDERS } from './providers.ts';
+import { PROVIDERS, type Webhook } from './providers.ts';
 
 /** Where a queue that needs groups puts the events that name none. */
-export const NO_GROUP = 'ungrouped';
+const NO_GROUP = 'ungrouped';
 
 const ATTRIBUTE_BYTES = 256;
 const ID_BYTES = 256;
 
 /** How a verified event is enqueued. The options are always valid, since a sender can do nothing about a refusal. */
-export function optionsOf(source: Source, ordering: Settings['ordering'], delivery: Delivery): MessageOptions {
-  const { headers } = delivery;
+export function optionsOf(source: Source, ordering: Settings['ordering'], webhook: Webhook): MessageOptions {
+  const { headers } = webhook;
   const provider = PROVIDERS[source.provider];
   let payload: { value: unknown } | undefined;
   const field = (...path: string[]): string | undefined => {
-    payload ??= { value: payloadOf(delivery) };
+    payload ??= { value: payloadOf(webhook) };
     return textAt(payload.value, path);
   };
 
@@ -45,7 +45,7 @@ function fitted(text: string, maxBytes: number): string {
 /** A string, or else an integer of more digits than a double holds. */
 const STRING_OR_LONG_INTEGER = /"[^"\\]*(?:\\.[^"\\]*)*"|(?<![\d.eE+-])-?\d{16,}(?![\d.eE])/g;
 
-function payloadOf({ headers, body }: Delivery): unknown {
+function payloadOf({ headers, body }: Webhook): unknown {
   const text = new TextDecoder().decode(body);
   // GitHub can send its JSON as a field of a form.
   const form = /x-www-form-urlencoded/i.test(headers['content-type'] ?? '') && text.startsWith('payload=');

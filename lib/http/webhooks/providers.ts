@@ -3,7 +3,7 @@ import type { Source } from '../../queue/endpoints.ts';
 import { HttpError } from '../problems.ts';
 import type { RequestHeaders } from '../request.ts';
 
-export interface Delivery {
+export interface Webhook {
   headers: RequestHeaders;
   body: Buffer;
 }
@@ -90,7 +90,7 @@ export const PROVIDERS: Record<Source['provider'], Provider> = {
 };
 
 /** Throws a 401 unless the provider signed these very bytes, and lately. */
-export function verify(name: Source['provider'], secret: string, { headers, body }: Delivery, nowMs: number): void {
+export function verify(name: Source['provider'], secret: string, { headers, body }: Webhook, nowMs: number): void {
   const provider = PROVIDERS[name];
   const key = provider.key?.(secret) ?? Buffer.from(secret);
   // Anyone could sign with an empty key.

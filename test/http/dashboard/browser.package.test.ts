@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { build } from 'esbuild';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
 import { BUNDLING } from '../../../infra/aws/bundle.ts';
-import { apiHandler } from '../../../lib/http/index.ts';
+import { apiHandler } from '../../../lib/http/api.ts';
 import { createToken, revokeToken } from '../../../lib/http/tokens.ts';
 import { launchChromium } from '../../harness/chromium.ts';
 import { testFolder } from '../../harness/cli.ts';
