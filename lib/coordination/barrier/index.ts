@@ -6,7 +6,7 @@ import { type BarrierOptions, barrierOptionsSchema, type EnterOptions, enterOpti
 import { type Parties, partiesOf } from '../parties.ts';
 import type { Scope } from '../scope.ts';
 import type { BarrierStatus, Round } from '../types.ts';
-import { type Entrant, Entry } from './entry.ts';
+import { Entering, type Entrant } from './entering.ts';
 import { Inside } from './inside.ts';
 import { barrierStatus } from './status.ts';
 import { NO_TOTALS, resetRounds } from './transitions.ts';
@@ -31,7 +31,7 @@ export class Barrier {
     const scope = this.#scope;
     return scope.patiently(
       { ...wait, what: `enter barrier ${quote(this.name)}` },
-      async (patience) => new Inside(scope, entrant, await new Entry(scope, entrant).run(patience)).round,
+      async (patience) => new Inside(scope, entrant, await new Entering(scope, entrant).run(patience)).round,
       (round) => round.abandon(),
     );
   }

@@ -24,8 +24,8 @@ export type FoundBarrier = Found<BarrierState>;
 export const GATHERING = 0;
 export const OPEN = 1;
 
-export type Ending =
-  { phase: 'finished' /** A seat. */; last?: string } | { phase: 'broken'; lost: string[] } | { phase: 'reset' };
+/** `last` is the seat of the member that was told that it is the last. */
+export type Ending = { phase: 'finished'; last?: string } | { phase: 'broken'; lost: string[] } | { phase: 'reset' };
 
 /** A round is `cancelled` if it is reset before it opens. */
 export type RoundRecord = { phase: 'gathering' | 'open' | 'cancelled' } | Ending;

@@ -1,19 +1,19 @@
 import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
 import { decodeRecord, encodeRecord } from '../../record.ts';
-import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
+import type { Op, Session, ZooKeeper } from '../../zookeeper/index.ts';
 import { Bell } from '../bell.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
 import { countTimeout, randomId } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
 import { type Parties, without } from '../parties.ts';
 import { type Bound, boundTo, type Patience, type Scope, TIMED_OUT } from '../scope.ts';
-import type { Seated } from './inside.ts';
 import {
   GATHERING,
   type Presence,
   presencePath,
   type RoundRecord,
+  type RoundRef,
   readArrived,
   readRoster,
   readRound,
@@ -28,6 +28,14 @@ export interface Entrant {
   member: string;
 }
 
+/** A member that has been let in, and the seat of the one that it is to watch. */
+export interface Seated {
+  round: RoundRef;
+  seat: string;
+  session: Session;
+  neighbour: string;
+}
+
 /** One try at one round, on one session. */
 interface Place extends Omit<Seated, 'neighbour'> {
   /** Its node is known to have been made. */
@@ -37,7 +45,7 @@ interface Place extends Omit<Seated, 'neighbour'> {
 }
 
 /** One member's wait for a round to open. The arrival that fills the round opens it, and the others wake nobody. */
-export class Entry {
+export class Entering {
   readonly #scope: Scope;
   readonly #zookeeper: ZooKeeper;
   readonly #entrant: Entrant;
