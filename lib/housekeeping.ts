@@ -1,10 +1,10 @@
 import type * as z from 'zod';
 import type { Context } from './context.ts';
-import { NOTHING_SWEPT, sweepCoordination } from './coordination/sweep.ts';
+import { sweepCoordination } from './coordination/sweep.ts';
 import type { CoordinationSweep } from './coordination/types.ts';
 import { messageOf } from './errors.ts';
 import { drainOptionsSchema } from './queue/options.ts';
-import { emptyResult, sweepQueues } from './queue/sweeper/sweep.ts';
+import { sweepQueues } from './queue/sweeper/sweep.ts';
 import type { SweepResult as QueueSweep } from './queue/types.ts';
 import { SWEEP_EVERY_MS } from './queue/worker/roster.ts';
 import { within } from './wait.ts';
@@ -17,6 +17,17 @@ export const sweepOptionsSchema = drainOptionsSchema.pick({ deadline: true, sign
 export type SweepOptions = z.input<typeof sweepOptionsSchema>;
 export type SweepResult = QueueSweep & CoordinationSweep;
 
+export const NOTHING_SWEPT: Readonly<SweepResult> = {
+  foldedBuckets: 0,
+  deletedBuckets: 0,
+  deletedObjects: 0,
+  expiredKeys: 0,
+  firedFanIns: 0,
+  removedFanIns: 0,
+  removedBarriers: 0,
+  removedLocks: 0,
+};
+
 /** One pass. If its time runs out or it is aborted, it gives what it got done, and the next pass does the rest. */
 export async function sweep(context: Context, { deadline, signal: aborted }: SweepOptions): Promise<SweepResult> {
   const timeLeftMs = Math.min(Math.max(0, Math.floor(Number(deadline ?? Infinity) - Date.now())), 2 ** 31 - 1);
@@ -27,7 +38,7 @@ export async function sweep(context: Context, { deadline, signal: aborted }: Swe
   if (aborted?.aborted) stop();
   aborted?.addEventListener('abort', stop);
 
-  const result = { ...emptyResult(), ...NOTHING_SWEPT };
+  const result = { ...NOTHING_SWEPT };
   const duties = await Promise.allSettled([
     context.receipts.expire(within(context.timeoutMs, signal)),
     sweepQueues(context, result, signal),

@@ -26,14 +26,15 @@ export type {
   Diagnosis,
   Holder,
   Period,
-  QueueEvent,
   Subject,
   Timeline,
 } from './queue/diagnosis/types.ts';
 export type { WhyOptions } from './queue/diagnosis/why.ts';
 export type { Source, Target } from './queue/endpoints.ts';
 export { BatchError, KeyConflictError } from './queue/errors.ts';
+export type { QueueEvent } from './queue/history.ts';
 export type {
+  AckOptions,
   ConsumeBatchOptions,
   ConsumeOptions,
   DrainBatchOptions,

@@ -1,17 +1,12 @@
 import * as z from 'zod';
 import { DAY_MS } from '../queue/limits.ts';
-import { messageOptionsSchema } from '../queue/options.ts';
+import { duration, messageOptionsSchema, signal, text } from '../queue/options.ts';
 import { queueNameSchema } from '../queue/settings.ts';
 import { LIMITS } from './limits.ts';
 
 const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stringify(value));
 
-export const nameSchema = z
-  .string()
-  .refine(
-    (name) => name !== '' && Buffer.byteLength(name) <= LIMITS.nameBytes && !/\p{Cs}/u.test(name),
-    `must be Unicode text of 1 to ${LIMITS.nameBytes} bytes`,
-  );
+export const nameSchema = text(1, LIMITS.nameBytes);
 
 /** A round stores all its members in one record, so what counts is the size of a name once it is escaped. */
 const barrierMember = nameSchema.refine(
@@ -34,11 +29,8 @@ function parties(member: z.ZodString): z.ZodType<number | string[], number | rea
 export const waitOptionsSchema = z
   .strictObject({
     /** How long to wait for the others. Without it, the wait lasts until `signal` is aborted. */
-    timeoutMs: z
-      .number()
-      .min(0)
-      .max(2 ** 31 - 1),
-    signal: z.instanceof(AbortSignal),
+    timeoutMs: duration,
+    signal,
   })
   .partial();
 

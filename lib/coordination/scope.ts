@@ -121,7 +121,7 @@ export class Scope {
     }
   }
 
-  /** Runs `step` again after each outage or expiry, until the caller is gone and has no session left to tidy. */
+  /** Runs `step` again after each outage or expiry. Once the caller is gone, only while its session still lives. */
   async acrossSessions<T>(gone: AbortSignal, step: (bound: Bound) => Promise<T>): Promise<T> {
     let session: Session | undefined;
     for (;;) {

@@ -15,10 +15,11 @@ const CALLS_PER_WRITE = 1000;
 
 export interface Sequence {
   readonly name: string;
-  /** A number above all that any process got from this sequence before the call. The first is 1. */
-  next(options?: {
-    /** The number is above this one too, and so are all later ones. */ above?: number;
-  }): Promise<number>;
+  /**
+   * A number above all that any process got from this sequence before the call. The first is 1. With `above`, it and
+   * all later ones are above that too.
+   */
+  next(options?: { above?: number }): Promise<number>;
 }
 
 interface Draw {

@@ -9,13 +9,6 @@ import { KEEP_MS } from './limits.ts';
 import { removeIfIdle } from './lock/line.ts';
 import type { CoordinationSweep } from './types.ts';
 
-export const NOTHING_SWEPT: Readonly<CoordinationSweep> = {
-  firedFanIns: 0,
-  removedFanIns: 0,
-  removedBarriers: 0,
-  removedLocks: 0,
-};
-
 /** One pass over the fan-ins, barriers and locks as of `now`. It counts in `result` as it goes. */
 export async function sweepCoordination(
   context: Context,

@@ -93,7 +93,8 @@ async function requireRoom({ zookeeper }: Context, wait: Wait): Promise<void> {
   if ((records?.numChildren ?? 0) >= 2 * LIMITS.queues) {
     throw new BucketlineError(
       'OVERLOADED',
-      `One root holds at most ${2 * LIMITS.queues} queues, counting deleted ones until a sweep forgets them a day later.`,
+      `One root holds at most ${2 * LIMITS.queues} queues, counting those deleted in the last day. ` +
+        'Wait until a sweep has forgotten some, or use another root.',
     );
   }
 }

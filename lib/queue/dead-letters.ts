@@ -11,7 +11,7 @@ import { objectsOf, QUICK_WRITE_MS } from './objects.ts';
 import type { StoredQueue } from './stored-queue.ts';
 
 /** Where a message stood in its log, and why it left. Its segment is its own, so it outlives its bucket. */
-export interface Letter {
+interface Letter {
   entry: Entry;
   partition: number;
   priority: number;

@@ -78,7 +78,7 @@ export const targetSchema = z.strictObject({
   headers: targetHeaders.default({}),
 });
 
-export type GroupFrom = { header: string } | { path: string[] };
+type GroupFrom = { header: string } | { path: string[] };
 
 const PATH_STEP = /\.([^.[\]*\s]+)|\[(\d+)\]|\['([^']+)'\]|\["([^"]+)"\]/gy;
 

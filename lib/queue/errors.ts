@@ -1,6 +1,8 @@
 import { BucketlineError } from '../errors.ts';
 import { quote } from '../input.ts';
-import type { BatchOutcome } from './types.ts';
+import type { BatchOutcome } from './message-types.ts';
+
+// The edge client shares this file, so it imports no schema and nothing of Node's.
 
 /** An idempotency key came again with other content. */
 export class KeyConflictError extends BucketlineError {

@@ -6,8 +6,8 @@ import type { StoredQueue } from './stored-queue.ts';
 
 const EVENTS_KEPT = 50;
 
-export interface HistoryEvent {
-  at: number;
+export interface QueueEvent {
+  at: Date;
   kind:
     | 'takeover'
     | 'timeout'
@@ -24,19 +24,23 @@ export interface HistoryEvent {
   detail: string;
 }
 
-/** Oldest first. */
-export async function readHistory(queue: StoredQueue, wait: Wait): Promise<HistoryEvent[]> {
-  return (await readRecord<HistoryEvent[]>(queue.context.zookeeper, queue.paths.history, wait))?.value ?? [];
+/** They are stored oldest first. */
+type StoredEvent = Omit<QueueEvent, 'at'> & { at: number };
+
+/** Newest first. */
+export async function readHistory({ context, paths }: StoredQueue, wait: Wait): Promise<QueueEvent[]> {
+  const events = (await readRecord<StoredEvent[]>(context.zookeeper, paths.history, wait))?.value ?? [];
+  return events.map((event) => ({ ...event, at: new Date(event.at) })).reverse();
 }
 
 /** Never throws: what is recorded has already happened, and its caller must not be told otherwise. */
-export async function recordEvent(queue: StoredQueue, kind: HistoryEvent['kind'], detail = ''): Promise<void> {
+export async function recordEvent(queue: StoredQueue, kind: QueueEvent['kind'], detail = ''): Promise<void> {
   const { zookeeper, logger } = queue.context;
   const path = queue.paths.history;
   const wait = queue.wait();
   logger.info({ queue: queue.name, kind, detail }, 'Queue event');
   await untilWon('record an event', wait, async () => {
-    const history = await readRecord<HistoryEvent[]>(zookeeper, path, wait);
+    const history = await readRecord<StoredEvent[]>(zookeeper, path, wait);
     if (!history) return false;
     const events = [...history.value, { at: queue.clock.earliest(), kind, detail }].slice(-EVENTS_KEPT);
     const commit = await zookeeper.commit(replace(path, history.version, encodeRecord(events)), wait);

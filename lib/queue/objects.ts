@@ -13,8 +13,11 @@ import type { StoredQueue } from './stored-queue.ts';
 /** How long an object may stay without an owner: one written at once, and one that a caller sends at its own pace. */
 export const QUICK_WRITE_MS = HOUR_MS;
 export const SLOW_WRITE_MS = DAY_MS;
+/** How long after its sender has given up a request to S3 may still take effect. */
+export const LATE_WRITE_MS = 2 * MINUTE_MS;
 const COPY_TIMEOUT_MS = 15 * MINUTE_MS;
 
+/** It can be adopted while its znode has version 0. Writing it again abandons the object for good. */
 interface Intent {
   expiresAt: number;
 }
@@ -95,9 +98,9 @@ export class Objects {
    * Leaves objects to the sweeper, and gives those that can now never be adopted. It is safe even while an adoption
    * is in doubt, because only one of the two can commit. If ZooKeeper is away, the intents expire by themselves.
    */
-  async abandon(ids: string[], wait: Wait = this.#queue.wait()): Promise<string[]> {
+  async abandon(ids: string[], wait: Wait = this.#queue.wait(), intent = EXPIRED): Promise<string[]> {
     const { zookeeper } = this.#queue.context;
-    const data = encodeRecord(EXPIRED);
+    const data = encodeRecord(intent);
     const commits = await Promise.allSettled(
       ids.map((id) => zookeeper.commit([{ op: 'set', path: this.#path(id), data }], wait)),
     );
@@ -107,8 +110,13 @@ export class Objects {
     });
   }
 
+  /** For an object whose write has failed and may yet land: the sweeper leaves its intent until that is past. */
+  async abandonWrite(id: string): Promise<void> {
+    await this.abandon([id], this.#queue.wait(), { expiresAt: this.#queue.clock.latest() + LATE_WRITE_MS });
+  }
+
   /** Deletes those of the objects that have no owner, and gives their number. */
-  async collect(ids: string[], signal?: AbortSignal): Promise<number> {
+  async #collect(ids: string[], signal?: AbortSignal): Promise<number> {
     const queue = this.#queue;
     const { zookeeper, payloads } = queue.context;
     const abandoned = await this.abandon(ids, queue.wait(signal));
@@ -125,22 +133,30 @@ export class Objects {
   /** Collects after work that has succeeded, so a failure is only left to the sweeper. */
   async tidy(ids: string[], signal?: AbortSignal): Promise<void> {
     const { context, name } = this.#queue;
-    await this.collect(ids, signal).catch((error: unknown) => {
+    await this.#collect(ids, signal).catch((error: unknown) => {
       context.logger.debug({ queue: name, error: messageOf(error) }, 'Objects were left to the sweeper');
     });
   }
 
   /** Deletes the objects whose intents have expired. */
   async sweep(signal?: AbortSignal): Promise<number> {
-    const { zookeeper } = this.#queue.context;
     const wait = this.#queue.wait(signal);
-    const ids = (await zookeeper.children(this.#queue.paths.objects, wait)) ?? [];
-    const intents = await Promise.all(ids.map((id) => readRecord<Intent>(zookeeper, this.#path(id), wait)));
+    const intents = await this.expiries(wait);
     const now = await this.#queue.now(wait);
-    return this.collect(
-      ids.filter((_, index) => (intents[index]?.value.expiresAt ?? Infinity) <= now),
-      signal,
-    );
+    const expired = intents.filter(({ expiresAt }) => expiresAt <= now).map(({ id }) => id);
+    return this.#collect(expired, signal);
+  }
+
+  /** When each intent may go. Abandoned ones go at once if they could otherwise cost a new upload its room. */
+  async expiries(wait: Wait): Promise<(Intent & { id: string })[]> {
+    const { zookeeper } = this.#queue.context;
+    const ids = (await zookeeper.children(this.#queue.paths.objects, wait)) ?? [];
+    const crowded = ids.length >= LIMITS.uploads / 2;
+    const intents = ids.map(async (id) => {
+      const intent = await readRecord<Intent>(zookeeper, this.#path(id), wait);
+      return intent ? { id, ...(crowded && intent.version > 0 ? EXPIRED : intent.value) } : [];
+    });
+    return (await Promise.all(intents)).flat();
   }
 
   /** A message for a second place. Its large body, if it has one, is copied under a new intent. */

@@ -2,7 +2,7 @@ import * as z from 'zod';
 import { LIMITS } from './limits.ts';
 
 /** Text that survives UTF-8, which half a surrogate pair would not. */
-function text(minBytes: number, maxBytes: number): z.ZodString {
+export function text(minBytes: number, maxBytes: number): z.ZodString {
   const rule = `must be Unicode text of ${minBytes} to ${maxBytes} bytes`;
   return z.string().refine((value) => {
     return value.length >= minBytes && Buffer.byteLength(value) <= maxBytes && !/\p{Cs}/u.test(value);
@@ -19,8 +19,9 @@ const attributes = z
     `names and values may come to at most ${LIMITS.attributeBytes} bytes`,
   );
 
-const signal = z.instanceof(AbortSignal);
-const duration = z
+export const signal = z.instanceof(AbortSignal);
+/** As long as a timer can wait. */
+export const duration = z
   .number()
   .min(0)
   .max(2 ** 31 - 1);
@@ -55,7 +56,7 @@ const drainOptions = {
   deadline: z
     .union([z.date(), z.number().min(1e12, 'must be a point in time, such as Date.now() + 30_000')])
     .optional(),
-  /** How long a handler may need. By default the queue's `handlerTimeoutMs`, or else the longest seen so far. */
+  /** Nothing is claimed with less time than this left. By default, a quarter more than the slowest handler so far. */
   handlerBudgetMs: duration.optional(),
   signal: signal.optional(),
 };
@@ -72,6 +73,9 @@ export const leaseOptionsSchema = z.strictObject({
   leaseMs: leaseMs.default(30_000),
   signal: signal.optional(),
 });
+
+/** `result` is for the fan-in that the message names. */
+export const ackOptionsSchema = z.strictObject({ result: z.unknown().optional() });
 
 export const extendOptionsSchema = z.strictObject({ leaseMs: leaseMs.default(30_000) });
 
@@ -108,6 +112,7 @@ export type DrainOptions = z.input<typeof drainOptionsSchema>;
 export type DrainBatchOptions = z.input<typeof drainBatchOptionsSchema>;
 export type StopOptions = z.input<typeof stopOptionsSchema>;
 export type LeaseOptions = z.input<typeof leaseOptionsSchema>;
+export type AckOptions = z.input<typeof ackOptionsSchema>;
 export type ExtendOptions = z.input<typeof extendOptionsSchema>;
 export type FailOptions = z.input<typeof failOptionsSchema>;
 export type UploadOptions = z.input<typeof uploadOptionsSchema>;

@@ -1,6 +1,7 @@
 import { onTestFinished, vi } from 'vitest';
 import { homeOf, type Kind } from '../../lib/coordination/homes.ts';
-import { NOTHING_SWEPT, sweepCoordination } from '../../lib/coordination/sweep.ts';
+import { sweepCoordination } from '../../lib/coordination/sweep.ts';
+import { NOTHING_SWEPT } from '../../lib/housekeeping.ts';
 import type { Line } from '../../lib/index.ts';
 import { contextOf } from '../../lib/line.ts';
 import { testLine } from '../harness/line.ts';

@@ -65,12 +65,12 @@ export class Arrivals {
     return { duplicate: verdict === 'duplicate', late: verdict === 'late' };
   }
 
-  /** What no retry could mend must not hold up the message's queue. It is stored where it will be seen. */
+  /** An arrival that could never be counted must not hold up its message's queue, so it is kept as a refusal. */
   async byMessage({ name, member }: FanInRef, ended: { failed: boolean; result?: unknown }, wait: Wait): Promise<void> {
     const { zookeeper, logger } = this.#scope.context;
     let arrival: Arrival;
     try {
-      // What a message that failed has for a result is the text of its last error.
+      // For a message that failed, `result` is the text of its last error.
       const { failed, result } = ended;
       arrival = failed ? { member, failed, error: String(result ?? '') } : { member, failed, result: asResult(result) };
     } catch (error) {

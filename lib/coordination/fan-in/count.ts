@@ -63,7 +63,7 @@ async function countedSlots(zookeeper: ZooKeeper, fanIn: FoundFanIn, paths: stri
   return arrived > parties ? (await readAllSlots(zookeeper, fanIn, wait)).slice(0, parties) : slots;
 }
 
-/** In place of a lost reply: a count that says as well whether the arrivals were in time, and the last. */
+/** Stands in for a lost reply. If too many have arrived since, it gives the place of the last of `filled`. */
 async function recount(zookeeper: ZooKeeper, fanIn: FoundFanIn, filled: Slot[], wait: Wait): Promise<number> {
   try {
     const arrived = (await zookeeper.stat(fanIn.body, wait))?.version ?? 0;

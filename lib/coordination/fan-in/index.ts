@@ -19,7 +19,7 @@ import type { Arrived, FanInStatus } from './types.ts';
 /** A barrier for functions, which cannot wait: once all its members have arrived, it enqueues one message. */
 export class FanIn {
   readonly name: string;
-  /** Whether it was the `createFanIn` that gave this handle that made it. */
+  /** It came from the `createFanIn` call that made the fan-in. */
   readonly created: boolean;
   readonly #scope: Scope;
   readonly #arrivals: Arrivals;

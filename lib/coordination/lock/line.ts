@@ -35,7 +35,7 @@ export interface LockState extends Named {
   expiries: number;
 }
 
-export type FoundLock = Found<LockState>;
+type FoundLock = Found<LockState>;
 
 /** Where a caller joins a lock's line. The parent is open while its version is 0. */
 export interface Tail {

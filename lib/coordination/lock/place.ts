@@ -36,7 +36,7 @@ export async function join(zookeeper: ZooKeeper, tail: Tail, bound: Bound): Prom
 }
 
 /** What the state becomes when the first in line takes the lock. */
-export function granted(state: LockState, path: string, now: number, waitedMs: number): Partial<LockState> {
+function granted(state: LockState, path: string, now: number, waitedMs: number): Partial<LockState> {
   return {
     token: state.token + 1,
     holder: { path, since: now },

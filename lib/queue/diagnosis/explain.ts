@@ -1,10 +1,10 @@
 import { headCauses, subjectOf } from './head-causes.ts';
 import { fullQuotas } from './quotas.ts';
-import { earliest, type Reading } from './reading.ts';
+import type { Reading } from './reading.ts';
 import type { Sightings } from './sightings.ts';
 import { NAMED, type Situation } from './situation.ts';
 import type { Cause, CauseKind, Diagnosis } from './types.ts';
-import { counted, dateOf } from './words.ts';
+import { counted, dateOf, earliest } from './words.ts';
 
 const EVENTS_SHOWN = 10;
 

@@ -1,6 +1,7 @@
 import type { Wait } from '../../wait.ts';
 import { LIMITS } from '../limits.ts';
-import { stats, survey } from '../operator/stats.ts';
+import { stats } from '../operator/stats.ts';
+import { sum, survey } from '../operator/survey.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import type { Stats } from '../types.ts';
 
@@ -19,9 +20,10 @@ export interface Gauges extends Stats {
 
 /** What monitoring wants of a queue, in a fixed number of reads for each of its logs. */
 export async function gauges(queue: StoredQueue, wait: Wait): Promise<Gauges> {
+  const surveying = survey(queue, wait);
   const [figures, surveys, uploads, keyShard] = await Promise.all([
-    stats(queue, wait),
-    survey(queue, wait),
+    stats(queue, wait, surveying),
+    surveying,
     queue.objects.count(wait),
     queue.context.zookeeper.stat(`${queue.paths.keys}/00`, wait),
   ]);
@@ -49,8 +51,4 @@ export async function gauges(queue: StoredQueue, wait: Wait): Promise<Gauges> {
       uploads / LIMITS.uploads,
     ),
   };
-}
-
-function sum<T>(items: T[], numberOf: (item: T) => number): number {
-  return items.reduce((total, item) => total + numberOf(item), 0);
 }

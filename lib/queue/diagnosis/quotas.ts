@@ -1,11 +1,11 @@
-import { decodeRecord } from '../../record.ts';
 import type { Wait } from '../../wait.ts';
 import type { Znode } from '../../zookeeper/index.ts';
 import { LIMITS } from '../limits.ts';
 import type { StoredQueue } from '../stored-queue.ts';
+import { oldestKeyAt } from '../sweeper/keys.ts';
 import type { Reading } from './reading.ts';
 import type { Cause } from './types.ts';
-import { counted, dateOf } from './words.ts';
+import { counted, dateOf, earliest } from './words.ts';
 
 /** A sharded quota is met as soon as one shard is full, so these are of the fullest. */
 export interface Usage {
@@ -13,6 +13,8 @@ export interface Usage {
   keys: number;
   oldestKeyAt: number;
   uploads: number;
+  /** Only if the uploads are full: when the first of them expires. */
+  uploadExpiresAt: number | undefined;
 }
 
 export async function readUsage(queue: StoredQueue, wait: Wait): Promise<Usage> {
@@ -27,16 +29,18 @@ export async function readUsage(queue: StoredQueue, wait: Wait): Promise<Usage> 
     fullestShard(paths.keys),
     objects.count(wait),
   ]);
-  const swept = keys?.data.length ? decodeRecord<{ oldest: number }>(keys.data, 'A shard of keys') : undefined;
+  const intents = uploads >= LIMITS.uploads ? await objects.expiries(wait) : [];
   return {
     deadLetters: dead?.stat.numChildren ?? 0,
     keys: keys?.stat.numChildren ?? 0,
-    oldestKeyAt: swept?.oldest ?? keys?.stat.ctime ?? 0,
+    oldestKeyAt: keys ? oldestKeyAt(keys) : 0,
     uploads,
+    uploadExpiresAt: earliest(intents.map(({ expiresAt }) => expiresAt)),
   };
 }
 
-export function fullQuotas({ name, now, settings, usage, partitions }: Reading): Cause[] {
+export function fullQuotas(reading: Reading): Cause[] {
+  const { name, now, settings, usage, partitions } = reading;
   const causes: Omit<Cause, 'kind'>[] = [];
   if (usage.deadLetters >= LIMITS.deadLettersPerShard) {
     causes.push({
@@ -53,18 +57,27 @@ export function fullQuotas({ name, now, settings, usage, partitions }: Reading):
     });
   }
   const timers = partitions.flatMap((partition) => partition.timers).find((each) => each.timers >= LIMITS.timers);
-  if (timers) {
-    causes.push({
-      sentence: 'The timers are full, so delayed messages are refused until some are due. A batch shares one timer.',
-      nextAttemptAt: dateOf(timers.nextDue),
-    });
-  }
-  if (usage.uploads >= LIMITS.uploads) {
+  if (timers) causes.push(fullTimers(reading, timers.nextDue));
+  // Likewise, one that finds the uploads full clears those that have expired.
+  if ((usage.uploadExpiresAt ?? 0) > now) {
     causes.push({
       sentence:
         `${counted(usage.uploads, 'upload was', 'uploads were')} begun and not enqueued, so large bodies and ` +
-        'delayed messages are refused. Enqueue them, or they expire a day after they began.',
+        'delayed messages are refused. Each may still be wanted: enqueue them, or wait for the first to expire.',
+      nextAttemptAt: dateOf(usage.uploadExpiresAt),
     });
   }
   return causes.map((cause) => ({ kind: 'quota', ...cause }));
+}
+
+/** Only due messages and retries can leave the timers without being early or lost. */
+function fullTimers({ name, now, settings }: Reading, nextDue: number | null): Omit<Cause, 'kind'> {
+  const full = 'The timers are full, so delayed messages are refused.';
+  if ((nextDue ?? Infinity) <= now) {
+    return { sentence: `${full} Some are due, and nothing has moved them.`, command: 'bucketline sweep' };
+  }
+  const sentence = `${full} There is room again when the next is due. Messages sent in one batch share a timer.`;
+  const waiting = { sentence, nextAttemptAt: dateOf(nextDue) };
+  if (settings.ordering !== 'none') return waiting;
+  return { ...waiting, sentence: `${sentence} Retries among them can go now.`, command: `bucketline retry ${name}` };
 }

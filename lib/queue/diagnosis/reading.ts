@@ -1,13 +1,13 @@
 import type { Wait } from '../../wait.ts';
-import { readHistory } from '../history.ts';
+import { type QueueEvent, readHistory } from '../history.ts';
 import { firstUnfinished, frontierOf, type Ledger } from '../ledger/ledger.ts';
-import { survey } from '../operator/stats.ts';
+import { survey } from '../operator/survey.ts';
 import type { Settings } from '../settings.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import type { Summary } from '../timers/timers.ts';
 import { listWorkers, type WorkerInfo } from '../worker/presence.ts';
 import { readUsage, type Usage } from './quotas.ts';
-import type { QueueEvent } from './types.ts';
+import { earliest } from './words.ts';
 
 export interface PartitionReading {
   ledger: Ledger;
@@ -31,16 +31,11 @@ export interface Reading {
   history: QueueEvent[];
 }
 
-/** Newest first. */
-export async function history(queue: StoredQueue, wait: Wait): Promise<QueueEvent[]> {
-  return (await readHistory(queue, wait)).map((event) => ({ ...event, at: new Date(event.at) })).reverse();
-}
-
 export async function readQueue(queue: StoredQueue, wait: Wait): Promise<Reading> {
   const [partitions, usage, events] = await Promise.all([
     readPartitions(queue, wait),
     readUsage(queue, wait),
-    history(queue, wait),
+    readHistory(queue, wait),
   ]);
   // After the ledgers, so that a worker that has just come is not taken for the dead owner of its first lease.
   const workers = await listWorkers(queue, wait);
@@ -63,9 +58,4 @@ async function readPartitions(queue: StoredQueue, wait: Wait): Promise<Partition
     return { ledger, writtenAt: stat?.mtime ?? 0, ends, timers, waitingSince: earliest(times) };
   });
   return Promise.all(readings);
-}
-
-export function earliest(times: (number | null | undefined)[]): number | undefined {
-  const first = times.reduce<number>((lowest, time) => Math.min(lowest, time ?? Infinity), Infinity);
-  return first === Infinity ? undefined : first;
 }

@@ -9,7 +9,7 @@ import type { Head } from './situation.ts';
 /** The share of a call's deadline that S3 gets, since the answer is wanted most when S3 is down. */
 const S3_SHARE = 1 / 4;
 
-export interface Sighting {
+interface Sighting {
   failure?: StoredFailure;
   message?: { id: string; group?: string; attempts?: number };
 }

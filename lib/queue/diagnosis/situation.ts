@@ -1,7 +1,9 @@
 import { backlogOf, beginChange, isBlocked, type Lag } from '../ledger/ledger.ts';
 import { claim, isFull } from '../ledger/search.ts';
 import { expire } from '../ledger/settle.ts';
-import { earliest, type PartitionReading, type Reading } from './reading.ts';
+import { sum, TRIAL_DEMAND } from '../operator/survey.ts';
+import type { PartitionReading, Reading } from './reading.ts';
+import { earliest } from './words.ts';
 
 /** How many messages of each kind are looked up and named. */
 export const NAMED = 5;
@@ -55,9 +57,9 @@ export function assess(reading: Reading, hungAfterMs: number): Situation {
   const backlogs = partitions.map(({ ledger, ends }) => backlogOf(ledger, ends));
   return {
     ...heads,
-    waiting: backlogs.reduce((sum, { waiting }) => sum + waiting, 0),
-    inFlight: backlogs.reduce((sum, { inFlight }) => sum + inFlight, 0),
-    delayed: partitions.flatMap(({ timers }) => timers).reduce((sum, { messages }) => sum + messages, 0),
+    waiting: sum(backlogs, ({ waiting }) => waiting),
+    inFlight: sum(backlogs, ({ inFlight }) => inFlight),
+    delayed: sum(partitions, ({ timers }) => sum(timers, ({ messages }) => messages)),
     readySince: earliest(partitions.map((partition) => readySince(partition, reading, present))),
     full: partitions.flatMap(({ ledger, ends }, index) => {
       const unread = ends.some((end, priority) => end > (ledger.frontiers[priority] ?? 0));
@@ -75,9 +77,8 @@ export function shortlist({ hung, blocked, failing, running }: Situation): Head[
 function readySince(partition: PartitionReading, { settings, now }: Reading, present: Set<string>): number | undefined {
   const { ledger, ends, timers, writtenAt, waitingSince = 0 } = partition;
   const change = beginChange(ledger);
-  const demand = { batches: 1, size: 1, suspects: 1, terms: () => ({ owner: '', deadline: 0, pulled: true }) };
   const expiries = expire(change, (owner) => !present.has(owner), settings, { now, random: () => 0 });
-  const [part] = claim(change, demand, { ends, groupAt: () => null }, settings, now).claims[0]?.parts ?? [];
+  const [part] = claim(change, TRIAL_DEMAND, { ends, groupAt: () => null }, settings, now).claims[0]?.parts ?? [];
   const toRetire = ledger.lags.some((lag) => lag.state === 'exhausted' && !isBlocked(lag, settings));
   if (!part && !toRetire && expiries.length === 0) {
     return earliest(timers.map(({ nextDue }) => (nextDue !== null && nextDue <= now ? nextDue : undefined)));

@@ -1,7 +1,7 @@
 import type { Wait } from '../../wait.ts';
 import { frontierOf, type Lag, type Ledger } from '../ledger/ledger.ts';
 import type { Log } from '../log/log.ts';
-import { survey } from '../operator/stats.ts';
+import { survey } from '../operator/survey.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import type { Period, Timeline } from './types.ts';
 

@@ -1,4 +1,4 @@
-import type { HistoryEvent } from '../history.ts';
+import type { QueueEvent } from '../history.ts';
 
 export const CAUSE_KINDS = [
   'paused',
@@ -39,14 +39,10 @@ export interface Cause extends Subject {
   kind: CauseKind;
   /** For people. It holds no text of the user's. */
   sentence: string;
-  /** A shell line that mends it. A cause that only time can mend has none. */
+  /** A shell line that mends it. There is none if the only safe course is to wait. */
   command?: string;
   /** A shell line that gives the message up, for when `command` has not helped. */
   alternative?: string;
-}
-
-export interface QueueEvent extends Omit<HistoryEvent, 'at'> {
-  at: Date;
 }
 
 export interface Diagnosis {

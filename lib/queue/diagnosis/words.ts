@@ -6,3 +6,8 @@ export function counted(count: number, one: string, many = `${one}s`): string {
 export function dateOf(time: number | null | undefined): Date | undefined {
   return time === undefined || time === null ? undefined : new Date(time);
 }
+
+export function earliest(times: (number | null | undefined)[]): number | undefined {
+  const first = times.reduce<number>((lowest, time) => Math.min(lowest, time ?? Infinity), Infinity);
+  return first === Infinity ? undefined : first;
+}

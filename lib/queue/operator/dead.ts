@@ -32,7 +32,7 @@ export async function* deadLetters(queue: StoredQueue, after: string | undefined
   }
 }
 
-/** Appends dead letters to their logs, with their ids and all their attempts. Gives their number. */
+/** Appends dead letters to their logs, under their own ids and with no attempt used. Gives their number. */
 export async function redrive(queue: StoredQueue, id: string | undefined): Promise<number> {
   const names = await namesOf(queue, id);
   let count = 0;
@@ -96,6 +96,9 @@ async function namesOf(queue: StoredQueue, id: string | undefined): Promise<stri
   throw noSuchLetter(queue, id);
 }
 
-function noSuchLetter(queue: StoredQueue, id: string): BucketlineError {
-  return new BucketlineError('NOT_FOUND', `Queue ${quote(queue.name)} has no dead letter ${quote(id)}.`);
+function noSuchLetter({ name }: StoredQueue, id: string): BucketlineError {
+  return new BucketlineError(
+    'NOT_FOUND',
+    `Queue ${quote(name)} has no dead letter ${quote(id)}. "bucketline dead-letters ${name}" lists those it has.`,
+  );
 }

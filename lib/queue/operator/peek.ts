@@ -7,7 +7,7 @@ import type { StoredQueue } from '../stored-queue.ts';
 import type { PeekedMessage } from '../types.ts';
 import { cursorOf, offsetAfter, parseCursor } from './cursor.ts';
 import { Progress, scan } from './scan.ts';
-import { survey } from './stats.ts';
+import { survey } from './survey.ts';
 
 /** The unfinished messages: highest priority first, then partition by partition, oldest first. It changes nothing. */
 export async function* peek(

@@ -1,7 +1,7 @@
 import { recordEvent } from '../history.ts';
 import { purge as purgeLedger } from '../ledger/intervene.ts';
 import type { StoredQueue } from '../stored-queue.ts';
-import { purgeTimers } from '../timers/move.ts';
+import { purgeTimers } from '../timers/purge.ts';
 
 /** Removes what is waiting, blocked or delayed, and gives how many. Running messages and dead letters stay. */
 export async function purge(queue: StoredQueue): Promise<number> {

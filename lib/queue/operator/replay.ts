@@ -10,7 +10,7 @@ import { objectsOf } from '../objects.ts';
 import type { ReplayOptions } from '../options.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import { type Located, Progress, scan } from './scan.ts';
-import { survey } from './stats.ts';
+import { survey } from './survey.ts';
 
 /** Each copied body holds an intent until its segment is stored. */
 const OBJECTS_PER_SEGMENT = 20;

@@ -1,49 +1,14 @@
 import type { Wait } from '../../wait.ts';
-import {
-  backlogOf,
-  beginChange,
-  firstUnfinished,
-  frontierOf,
-  isBlocked,
-  type Ledger,
-  nextChange,
-} from '../ledger/ledger.ts';
+import { backlogOf, beginChange, firstUnfinished, frontierOf, isBlocked, nextChange } from '../ledger/ledger.ts';
 import { claim, isFull } from '../ledger/search.ts';
 import { expire } from '../ledger/settle.ts';
-import type { Head } from '../log/bucket.ts';
-import type { Log, Tail } from '../log/log.ts';
-import type { Partition } from '../partition.ts';
 import type { StoredQueue } from '../stored-queue.ts';
-import type { Summary } from '../timers/timers.ts';
 import type { Stats } from '../types.ts';
+import { sum, survey, TRIAL_DEMAND } from './survey.ts';
 
-/** A partition as a fixed number of reads shows it, however long its backlog. */
-export interface Survey {
-  partition: Partition;
-  ledger: Ledger;
-  ends: number[];
-  logs: { log: Log; head: Head; tail: Tail; timers: Summary }[];
-}
-
-export function survey(queue: StoredQueue, wait: Wait): Promise<Survey[]> {
-  const surveyLog = async (log: Log): Promise<Survey['logs'][number]> => {
-    const [head, tail, timers] = await Promise.all([log.head(wait), log.tail(wait), log.timers.summary(wait)]);
-    return { log, head: head.value, tail, timers: timers.value };
-  };
-  return Promise.all(
-    queue.partitions.map(async (partition) => {
-      const [{ ledger }, all] = await Promise.all([partition.ledger.read(wait), partition.logs(wait)]);
-      const logs = await Promise.all(all.map(surveyLog));
-      const ends: number[] = [];
-      for (const { log, tail } of logs) ends[log.priority] = tail.end;
-      return { partition, ledger, ends, logs };
-    }),
-  );
-}
-
-export async function stats(queue: StoredQueue, wait: Wait): Promise<Stats> {
+export async function stats(queue: StoredQueue, wait: Wait, surveying = survey(queue, wait)): Promise<Stats> {
   const [surveys, dead, workers] = await Promise.all([
-    survey(queue, wait),
+    surveying,
     queue.deadLetters.count(wait),
     queue.context.zookeeper.stat(queue.paths.workers, wait),
   ]);
@@ -61,15 +26,15 @@ export async function stats(queue: StoredQueue, wait: Wait): Promise<Stats> {
       .map(({ group }) => `${partition.index}/${group}`);
   });
   return {
-    waiting: sum(backlogs.map(({ waiting }) => waiting)),
-    inFlight: sum(backlogs.map(({ inFlight }) => inFlight)),
-    delayed: sum(logs.map(({ timers }) => timers.messages)),
+    waiting: sum(backlogs, ({ waiting }) => waiting),
+    inFlight: sum(backlogs, ({ inFlight }) => inFlight),
+    delayed: sum(logs, ({ timers }) => timers.messages),
     dead,
     blockedGroups: new Set(blocked).size,
     oldestAgeMs: Math.max(0, (await queue.context.zookeeper.clock(wait)).latest() - Math.min(...oldest)),
     paused: queue.record.paused,
     workers: workers?.numChildren ?? 0,
-    buckets: sum(logs.map(({ head }) => head.buckets)),
+    buckets: sum(logs, ({ head }) => head.buckets),
   };
 }
 
@@ -81,11 +46,9 @@ export async function nextDueMs(queue: StoredQueue, wait: Wait): Promise<number 
   const present = new Set(await context.zookeeper.children(paths.workers, wait));
   const now = await queue.now(wait);
   const times = surveys.map(({ ledger, ends, logs }) => {
-    // The rules are asked, and their answer is not stored.
     const change = beginChange(ledger);
-    const demand = { batches: 1, size: 1, suspects: 1, terms: () => ({ owner: '', deadline: 0, pulled: true }) };
     expire(change, (owner) => !present.has(owner), settings, { now, random: Math.random });
-    const { loads } = claim(change, demand, { ends, groupAt: () => undefined }, settings, now);
+    const { loads } = claim(change, TRIAL_DEMAND, { ends, groupAt: () => undefined }, settings, now);
     // In a full ledger, whatever is at the frontier has to wait.
     const unknown = loads.some(({ priority, offset }) => offset < frontierOf(ledger, priority) || !isFull(ledger.lags));
     if (change.changed || unknown || ledger.lags.some(({ state }) => state === 'exhausted')) return now;
@@ -93,8 +56,4 @@ export async function nextDueMs(queue: StoredQueue, wait: Wait): Promise<number 
   });
   const next = Math.min(...times);
   return next === Infinity ? undefined : Math.max(0, next - now);
-}
-
-function sum(numbers: number[]): number {
-  return numbers.reduce((total, number) => total + number, 0);
 }

@@ -1,11 +1,16 @@
 import { decodeRecord, encodeRecord } from '../../record.ts';
 import type { Wait } from '../../wait.ts';
-import type { Op } from '../../zookeeper/index.ts';
+import type { Op, Znode } from '../../zookeeper/index.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 
 const DELETES_PER_COMMIT = 1000;
 /** A shard with more keys than this is read only once a good part of it has expired. */
 const SMALL_SHARD = 50;
+
+/** No key in a shard is older than this. */
+export function oldestKeyAt({ data, stat }: Znode): number {
+  return data.length > 0 ? decodeRecord<{ oldest: number }>(data, 'A shard of keys').oldest : stat.ctime;
+}
 
 /** Deletes the idempotency keys whose window has passed, and gives their number. */
 export async function expireKeys(queue: StoredQueue, signal?: AbortSignal): Promise<number> {
@@ -18,11 +23,9 @@ export async function expireKeys(queue: StoredQueue, signal?: AbortSignal): Prom
   for (const [index, shard] of shards.entries()) {
     const node = nodes[index];
     if (!node) continue;
-    const oldest =
-      node.data.length > 0 ? decodeRecord<{ oldest: number }>(node.data, 'A shard of keys').oldest : node.stat.ctime;
     const windows = node.stat.numChildren > SMALL_SHARD ? 1.25 : 1;
-    if (oldest + windows * settings.dedupeWindowMs <= now)
-      expired += await expireShard(queue, shard, queue.wait(signal));
+    if (oldestKeyAt(node) + windows * settings.dedupeWindowMs > now) continue;
+    expired += await expireShard(queue, shard, queue.wait(signal));
   }
   return expired;
 }

@@ -18,10 +18,6 @@ import { sweepTombstone } from './tombstone.ts';
 
 const QUEUES_AT_ONCE = 8;
 
-export function emptyResult(): SweepResult {
-  return { foldedBuckets: 0, deletedBuckets: 0, deletedObjects: 0, expiredKeys: 0 };
-}
-
 /**
  * One pass over every queue that ZooKeeper knows, adding to `result` as it goes. Each step is safe to repeat, to cut
  * short, and to run twice at once. A queue that fails does not keep the others from their turn.

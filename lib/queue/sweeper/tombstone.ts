@@ -4,14 +4,12 @@ import { within } from '../../wait.ts';
 import type { QueueRecord } from '../catalog.ts';
 import { QUEUES, queuePaths, queuePrefix } from '../layout.ts';
 import { HOUR_MS, MINUTE_MS } from '../limits.ts';
-import { SLOW_WRITE_MS } from '../objects.ts';
+import { LATE_WRITE_MS, SLOW_WRITE_MS } from '../objects.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 
 const REMOVAL_MS = 10 * MINUTE_MS;
 /** Long enough for any write that began before the deletion to have landed. */
 const TOMBSTONE_MS = SLOW_WRITE_MS + HOUR_MS;
-/** After this, only a slow upload can still land, and the last pass takes it. */
-const LATE_WRITES_MS = 2 * MINUTE_MS;
 
 /** Frees the name and stops every use of the queue in one transaction. What it stored is then deleted. */
 export async function deleteQueue(queue: StoredQueue): Promise<void> {
@@ -37,7 +35,8 @@ export async function sweepTombstone(context: Context, record: QueueRecord, sign
   const wait = within(timeoutMs, signal);
   const age = (await zookeeper.clock(wait)).earliest() - (record.deletedAt ?? Infinity);
   const unfinished = ((await zookeeper.stat(path, wait))?.numChildren ?? 0) > 0;
-  if (!unfinished && age > LATE_WRITES_MS && age < TOMBSTONE_MS) return 0;
+  // In between, only a slow upload can still land, and the last pass takes it.
+  if (!unfinished && age > LATE_WRITE_MS && age < TOMBSTONE_MS) return 0;
   const deleted = await clear(context, record, signal);
   if (age >= TOMBSTONE_MS) await zookeeper.commit([{ op: 'delete', path }], within(timeoutMs, signal));
   return deleted;

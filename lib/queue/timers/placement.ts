@@ -27,8 +27,11 @@ export class TimerPlacement implements Placement {
     if (this.objects.length > 0 || isInline(this.#segment, queue.settings)) return;
     this.#log.timers.requireRoom((await this.#log.timers.summary(wait)).value);
     await queue.objects.announce([id], QUICK_WRITE_MS, wait);
+    await queue.context.payloads.put(queue.objects.key(id), bytes, wait).catch((error: unknown) => {
+      void queue.objects.abandonWrite(id);
+      throw error;
+    });
     this.objects.push(id);
-    await queue.context.payloads.put(queue.objects.key(id), bytes, wait);
   }
 
   async ops(masked: number[], wait: Wait): Promise<Op[]> {

@@ -23,7 +23,7 @@ export interface Summary {
   nextDue: number | null;
 }
 
-/** A place in the order in which delayed messages join the log. `index` counts within the segment. */
+/** A place in the order in which delayed messages join the log. `index` is the place in the segment. */
 export interface Due {
   due: number;
   arrival: number;
@@ -43,6 +43,18 @@ export interface Timer {
 
 export function compareDue(a: Due, b: Due): number {
   return a.due - b.due || a.arrival - b.arrival || a.index - b.index;
+}
+
+/** The summary once some timers and messages have been taken away. */
+export function without(summary: Summary, timers: number, messages: number): Summary {
+  const left = summary.timers - timers;
+  return {
+    ...summary,
+    timers: left,
+    messages: summary.messages - messages,
+    moves: summary.moves + 1,
+    nextDue: left === 0 ? null : summary.nextDue,
+  };
 }
 
 /** The delayed messages of one log: a znode for each segment, in folders by the day and minute that it is due. */
@@ -111,7 +123,20 @@ export class Timers {
     return found.sort(compareDue).slice(0, count);
   }
 
-  /** Removes the folders that the timers before the first have left. */
+  /** Every timer, in no order. Each day gets a deadline of its own, and nothing is changed. */
+  async all(): Promise<TimerName[]> {
+    const { queue } = this.#log;
+    const list = async (path: string): Promise<string[]> => (await this.#zookeeper.children(path, queue.wait())) ?? [];
+    const found: TimerName[][] = [];
+    for (const day of (await list(this.#path)).filter((name) => name !== 'summary')) {
+      const folders = (await list(`${this.#path}/${day}`)).map((name) => `${this.#path}/${day}/${name}`);
+      const timers = folders.map(async (folder) => (await list(folder)).map((name) => parseName(folder, name)));
+      found.push(...(await Promise.all(timers)));
+    }
+    return found.flat();
+  }
+
+  /** Removes the empty folders that lie before the first timer. */
   async prune(wait: Wait): Promise<void> {
     if (((await this.#zookeeper.stat(this.#path, wait))?.numChildren ?? 0) <= 1) return;
     // The first walk takes the minutes, and the second the days that this has emptied.

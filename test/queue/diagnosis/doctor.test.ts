@@ -2,8 +2,9 @@ import { expect, onTestFinished, test } from 'vitest';
 import { contextOf } from '../../../lib/line.ts';
 import { doctor } from '../../../lib/queue/diagnosis/doctor/index.ts';
 import { testCli } from '../../harness/cli.ts';
-import { testLine, testRoot } from '../../harness/line.ts';
+import { testLine, testRoot, until } from '../../harness/line.ts';
 import { zookeeperProxy } from '../../harness/zookeeper-proxy.ts';
+import { HOUR, large, objectKeys, plain } from '../log/fixture.ts';
 import { brokenWorker, testS3, untilStats } from './fixture.ts';
 
 const having = (checks, status) => checks.filter((check) => check.status === status).map(({ name }) => name);
@@ -77,6 +78,20 @@ test('each object that a message needs is missed, and the command then exits 1',
   expect(stdout).toMatch(
     new RegExp(`Nothing is missing in 1 queue.\nQueue ${name} +FAULT +The index ${index} is missing`),
   );
+});
+
+test('a large body is missed also when its timer has given up another message', async () => {
+  const { line, queue } = await plain();
+  await queue.enqueueBatch([
+    { body: 'soon', delayMs: 1 },
+    { body: large('x'), delayMs: HOUR },
+  ]);
+  await until(async () => (await line.sweep()) && (await queue.stats()).delayed === 1);
+  const { payloads } = contextOf(line);
+  for (const key of await objectKeys(line)) {
+    if ((await payloads.head(key)).size === large('x').length) await payloads.delete([key]);
+  }
+  expect(detailOf(await doctor({ root: line.root }), 'Queue q')).toMatch(/^1 object is missing/);
 });
 
 test('a message that is finished and swept during the check is not missed', async () => {

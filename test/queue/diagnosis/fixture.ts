@@ -1,15 +1,7 @@
 import { onTestFinished } from 'vitest';
 import { PermanentError } from '../../../lib/index.ts';
-import { LIMITS } from '../../../lib/queue/limits.ts';
 import { until } from '../../harness/line.ts';
 import { s3Proxy } from '../../harness/s3-proxy.ts';
-
-/** Makes some limits small enough to meet, for one test. */
-export function shrink(limits) {
-  const before = { ...LIMITS };
-  Object.assign(LIMITS, limits);
-  onTestFinished(() => void Object.assign(LIMITS, before));
-}
 
 export async function testS3() {
   const proxy = await s3Proxy();

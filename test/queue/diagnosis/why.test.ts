@@ -7,7 +7,8 @@ import { testLine, until } from '../../harness/line.ts';
 import { SECRETS } from '../../harness/serve.ts';
 import { zookeeperProxy } from '../../harness/zookeeper-proxy.ts';
 import { testServer } from '../../http/fixture.ts';
-import { brokenWorker, inGroups, shrink, testS3, untilEmpty, untilStats } from './fixture.ts';
+import { lowerLimits, proxied } from '../log/fixture.ts';
+import { brokenWorker, inGroups, testS3, untilEmpty, untilStats } from './fixture.ts';
 
 const HOUR_MS = 3_600_000;
 const HERE = { host: hostname(), pid: process.pid };
@@ -164,7 +165,7 @@ test('a target with nobody to deliver to it, and then a failing one, are each me
 });
 
 test('a full ledger is named, with a few of its groups and a count of the rest', async () => {
-  shrink({ activeGroups: 20 });
+  lowerLimits({ activeGroups: 20 });
   const { queue, mendWith } = await setUp({ ordering: 'group' });
   await queue.enqueueBatch(inGroups(25));
   const { mend } = brokenWorker(queue);
@@ -180,7 +181,7 @@ test('a full ledger is named, with a few of its groups and a count of the rest',
 });
 
 test('full dead letters are named, and the command empties them', async () => {
-  shrink({ deadLettersPerShard: 1 });
+  lowerLimits({ deadLettersPerShard: 1 });
   const { queue, mendWith, causeOf } = await setUp({ ordering: 'none' });
   await queue.enqueue('x');
   const { mend } = brokenWorker(queue);
@@ -192,7 +193,7 @@ test('full dead letters are named, and the command empties them', async () => {
 });
 
 test('when keys are refused, the command makes room for them', async () => {
-  shrink({ keysPerShard: 1 });
+  lowerLimits({ keysPerShard: 1 });
   const { queue, mendWith, causeOf } = await setUp();
   // These two fall in one shard.
   await queue.enqueue('x', { idempotencyKey: 'order-0' });
@@ -201,16 +202,41 @@ test('when keys are refused, the command makes room for them', async () => {
   expect(await queue.enqueue('x', { idempotencyKey: 'order-10' })).toMatchObject({ duplicate: false });
 });
 
-test('full timers and uploads, which only time mends, are named without a command', async () => {
+test('full timers and uploads that only time can mend are named with that time, and no command', async () => {
   const { queue } = await setUp();
-  await queue.enqueue('x', { delayMs: HOUR_MS });
+  const deliverAt = new Date(Date.now() + HOUR_MS);
+  await queue.enqueue('x', { deliverAt });
   await queue.createUpload({ size: 1 });
-  shrink({ timers: 1, uploads: 1 });
+  lowerLimits({ timers: 1, uploads: 1 });
   const quotas = (await queue.why()).causes.filter(({ kind }) => kind === 'quota');
   expect(quotas.map(({ sentence, command }) => [/timers|upload/.exec(sentence)[0], command])).toEqual([
     ['timers', undefined],
     ['upload', undefined],
   ]);
+  expect(quotas.map(({ nextAttemptAt }) => Math.round((nextAttemptAt - deliverAt) / HOUR_MS))).toEqual([0, 23]);
+});
+
+test('when the timers are full of messages that are due, or of retries, the command makes room', async () => {
+  lowerLimits({ timers: 1 });
+  const { queue, mendWith } = await setUp({ ordering: 'none', retryDelayMs: HOUR_MS });
+  const quota = async () => (await queue.why()).causes.find(({ kind }) => kind === 'quota');
+  await queue.enqueue('x', { delayMs: 1 });
+  await until(async () => (await quota()).command === 'bucketline sweep');
+  await mendWith((await quota()).command);
+  expect(await quota()).toBeUndefined();
+
+  await queue.drain(() => Promise.reject(new Error('Not yet')));
+  await mendWith((await quota()).command);
+  expect(await queue.stats()).toMatchObject({ waiting: 1, delayed: 0 });
+});
+
+test('uploads that have expired are no cause, since the next upload clears them', async () => {
+  lowerLimits({ uploads: 1 });
+  const { queue, travelTo } = await proxied();
+  await queue.createUpload({ size: 1 });
+  await travelTo(Date.now() + 25 * HOUR_MS);
+  expect((await queue.why()).causes).toEqual([]);
+  await queue.createUpload({ size: 1 });
 });
 
 test.each(['down', 'silence'])('with S3 at fault (%s) it says so, and still names the blocked message', async (how) => {

@@ -1,11 +1,10 @@
 import { expect, test } from 'vitest';
 import { type Message, PermanentError } from '../../../lib/index.ts';
-import { readHistory } from '../../../lib/queue/history.ts';
 import { until } from '../../harness/line.ts';
 import { aborted, drained, fill, gate, HOUR_MS, numbered, settled, testQueue, texts } from '../worker/fixture.ts';
 
 test('pause stops the next message but not the running one, and resume wakes the worker', async () => {
-  const { queue, stored, elsewhere } = await testQueue();
+  const { queue, elsewhere } = await testQueue();
   await fill(queue, ['a', 'b']);
   const [started, finish] = [gate(), gate()];
   (await elsewhere()).consume(() => {
@@ -21,7 +20,7 @@ test('pause stops the next message but not the running one, and resume wakes the
   expect(await queue.stats()).toMatchObject({ paused: true, waiting: 2 });
   await queue.resume();
   await settled(queue);
-  expect(await readHistory(stored, {})).toMatchObject([{ kind: 'pause' }, { kind: 'resume' }]);
+  expect(await queue.history()).toMatchObject([{ kind: 'resume' }, { kind: 'pause' }]);
 });
 
 test('a running worker takes up an update at once', async () => {

@@ -1,4 +1,5 @@
 import { expect, test } from 'vitest';
+import { contextOf } from '../../../lib/line.ts';
 import { testLine, until } from '../../harness/line.ts';
 import {
   batchOf,
@@ -107,6 +108,19 @@ test('a large body outlives the bucket of a message that shared its timer', asyn
   await until(async () => (await line.sweep()).deletedBuckets > 0);
   await travelTo(Date.now() + 5 * HOUR);
   expect(await drained(queue, first)).toEqual(['b', 'c']);
+});
+
+test('the large bodies of a timer whose segment is lost go when it does, and those of other timers stay', async () => {
+  const { line, queue, travelTo } = await proxied();
+  const { payloads } = contextOf(line);
+  await queue.enqueueBatch(batchOf([large('a'), large('b')], { delayMs: HOUR }));
+  const doomed = await objectKeys(line);
+  for (const key of doomed) if ((await payloads.head(key)).size < large('a').length) await payloads.delete([key]);
+  await queue.enqueue(large('c'), { delayMs: HOUR });
+  await travelTo(Date.now() + 2 * HOUR);
+  await line.sweep();
+  expect((await objectKeys(line)).filter((key) => doomed.includes(key))).toEqual([]);
+  expect((await (await queue.peek()).at(-1).bytes()).equals(large('c'))).toBe(true);
 });
 
 test('a purge takes delayed messages with their objects', async () => {

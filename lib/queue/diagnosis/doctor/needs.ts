@@ -20,7 +20,7 @@ export interface Need {
 }
 
 /** The needs of one bucket, or of some timers or dead letters. */
-export interface Needs {
+interface Needs {
   messages: number;
   objects: Need[];
 }
@@ -95,9 +95,7 @@ async function* recordNeeds(queue: StoredQueue, paths: string[]): AsyncIterable<
       if (!record) return [];
       const { entry, waiting = 1 } = record.value;
       const stillStands = async (): Promise<boolean> => (await zookeeper.stat(path, queue.wait())) !== undefined;
-      // The large bodies of a timer's messages that have moved on belong to the log.
-      const own = waiting < entry.count ? { ...entry, objects: [] } : entry;
-      return [{ messages: waiting, objects: entryNeeds(queue, own, queue.objects.key(entry.segment), stillStands) }];
+      return [{ messages: waiting, objects: entryNeeds(queue, entry, queue.objects.key(entry.segment), stillStands) }];
     });
     yield* (await Promise.all(all)).flat();
   }

@@ -6,7 +6,7 @@ import { type Check, check, type Finding, fault, ok, skipped, warning } from './
 
 const ROUND_TRIPS = 7;
 /** A strict queue makes a write for each message, so at this latency it handles twenty a second. */
-const SLOW_WRITE_MS = 50;
+const SLOW_LATENCY_MS = 50;
 /** Below this, a long garbage collection or a leader election costs workers their leases. */
 const SHORT_SESSION_MS = 4000;
 
@@ -39,7 +39,7 @@ export async function checkZooKeeper(context: Context, asked: Asked): Promise<Ch
     await check(latency, async () => {
       const [readMs, writeMs] = [await roundTripMs(context, false), await roundTripMs(context, true)];
       const times = `At best, a read takes ${readMs.toFixed(1)} ms and a write ${writeMs.toFixed(1)} ms.`;
-      return writeMs < SLOW_WRITE_MS ? ok(times) : warning(`${times} Look at the network and ZooKeeper's log disk.`);
+      return writeMs < SLOW_LATENCY_MS ? ok(times) : warning(`${times} Look at the network and ZooKeeper's log disk.`);
     }),
   ];
 }
@@ -63,7 +63,10 @@ function judgeSession(grantedMs: number, { sessionTimeoutMs: askedMs = grantedMs
     : ok(`A dead worker is replaced after ${grantedMs} ms.`);
 }
 
-/** The fastest, since this process is busy starting up. A fresh read goes through the leader and its log as a write does, and changes no znode. */
+/**
+ * The fastest of a few, since this process is busy starting up. A fresh read goes through the leader and its log as a
+ * write does, and changes no znode.
+ */
 async function roundTripMs({ zookeeper, timeoutMs }: Context, fresh: boolean): Promise<number> {
   const times: number[] = [];
   while (times.length < ROUND_TRIPS) {
