@@ -6,12 +6,12 @@ import { ServerClock } from './clock.ts';
 import { CONNECTION_LOSS, errorFor, NO_AUTH, NO_NODE, OK } from './codes.ts';
 import type { Connection } from './connection.ts';
 import { CATCH_UP } from './link.ts';
+import type { Reply } from './packets.ts';
 import { parseSettings, type Settings, type ZooKeeperOptions } from './settings.ts';
 import { absolute, assertSendable, outcomeOf, resolveOp, sizeOf } from './transaction.ts';
 import { ensurePath, removeTree } from './tree.ts';
 import type { Clock, Commit, CommitOptions, Op, ReadOptions, Session, Stat, Watch, Znode } from './types.ts';
 import { Watches } from './watches.ts';
-import type { Reply } from './wire.ts';
 
 export interface Counters {
   sessionExpiries: number;

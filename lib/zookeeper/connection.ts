@@ -4,8 +4,9 @@ import { messageOf } from '../errors.ts';
 import { CONNECTION_LOSS, OK, spoilsConnection } from './codes.ts';
 import { frameSplitter } from './frames.ts';
 import { ageOf, type Moment, now } from './moment.ts';
+import type { Change, Reply, Request } from './packets.ts';
 import type { Server, Settings } from './settings.ts';
-import { type Change, type Reply, type Request, type Ticket, Wire } from './wire.ts';
+import { type Ticket, Wire } from './wire.ts';
 
 export type Greeting =
   { outcome: 'accepted'; ticket: Ticket; sent: Moment } | { outcome: 'expired' } | { outcome: 'failed'; cause: string };

@@ -1,8 +1,8 @@
 import { BucketlineError } from '../errors.ts';
 import { CONNECTION_LOSS, NO_NODE } from './codes.ts';
 import type { Connection } from './connection.ts';
+import type { Reply } from './packets.ts';
 import type { Op } from './types.ts';
-import type { Reply } from './wire.ts';
 
 /** A session ends in one transaction that lists all its ephemeral paths, and one too large for a frame kills servers. */
 const MAX_BYTES = 800_000;

@@ -1,9 +1,9 @@
 import { sleep } from '../wait.ts';
 import { Connection, type Greeting } from './connection.ts';
 import { closeSession } from './farewell.ts';
+import type { Change, Request } from './packets.ts';
 import { LiveSession } from './session.ts';
 import type { Server, Settings } from './settings.ts';
-import type { Change, Request } from './wire.ts';
 
 /** A connection, and the session that it carries. */
 export interface Channel {

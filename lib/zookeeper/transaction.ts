@@ -1,9 +1,9 @@
 import { BucketlineError } from '../errors.ts';
 import { quote } from '../input.ts';
 import { CONNECTION_LOSS, errorFor, REFUSALS } from './codes.ts';
+import type { Reply } from './packets.ts';
 import type { Settings } from './settings.ts';
 import type { Commit, Op } from './types.ts';
-import type { Reply } from './wire.ts';
 
 /** The most that `bytesOf` may add up to in one transaction. A server hangs up on a frame above 1,048,575 bytes. */
 export const MAX_TRANSACTION_BYTES = 1_000_000;

@@ -1,8 +1,8 @@
 import { messageOf } from '../errors.ts';
 import type { Logger } from '../logger.ts';
 import type { Connection } from './connection.ts';
+import type { Change, WatchKind } from './packets.ts';
 import type { Watch } from './types.ts';
-import type { Change, WatchKind } from './wire.ts';
 
 interface Watcher {
   onChange(): void;

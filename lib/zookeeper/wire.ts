@@ -1,13 +1,15 @@
-// The only file that touches node-zookeeper-client. The client encodes, decodes and pairs replies with requests. It is
-// never given a real socket, so its reconnecting, timers and watch lists, which are not safe, never run.
+// The only file that touches node-zookeeper-client. The client shakes hands, authenticates, sends requests and pairs
+// them with replies. It is never given a real socket, so its reconnecting, timers and watch lists, which are not safe,
+// never run.
 
 // @ts-expect-error The package has no types.
 import ConnectionManager from 'node-zookeeper-client/lib/ConnectionManager.js';
 // @ts-expect-error The package has no types.
 import jute from 'node-zookeeper-client/lib/jute/index.js';
 import { OK } from './codes.ts';
+import { type Change, type Reply, type Request, readReply, transactionBytes, writeTransaction } from './packets.ts';
 import type { Settings } from './settings.ts';
-import type { Op, Stat, Znode } from './types.ts';
+import type { Op } from './types.ts';
 
 // biome-ignore lint/suspicious/noExplicitAny: the client's internals have no types
 type Internal = any;
@@ -19,26 +21,6 @@ export interface Ticket {
   timeoutMs: number;
   /** Numbering goes on across connections: a server matches a write to its request by session and number. */
   nextXid: number;
-}
-
-export type WatchKind = 'data' | 'children';
-export type Change = 'created' | 'deleted' | WatchKind;
-
-/** Paths are absolute here. */
-export type Request =
-  | { type: 'get' | 'stat' | 'children'; path: string; watch: boolean }
-  | { type: 'multi'; ops: Op[] }
-  | { type: 'unwatch'; path: string; kind: WatchKind }
-  | { type: 'sync' | 'close' };
-
-export interface Reply {
-  /** For a failed transaction, the code of the op at `index`. */
-  code: number;
-  index?: number;
-  znode?: Znode;
-  stat?: Stat;
-  children?: string[];
-  results?: { path?: string; stat?: Stat }[];
 }
 
 export interface WireEvents {
@@ -53,31 +35,28 @@ export interface WireEvents {
 const { OP_CODES, protocol } = jute;
 const { STATES } = ConnectionManager;
 const REMOVE_WATCHES = 18;
-const ALL_PERMISSIONS = 31;
-const ANY_VERSION = -1;
 const MAX_XID = 2 ** 31 - 1;
-/** Where the fields of a reply's header lie in its frame. */
-const AT = { xid: 4, zxid: 8, code: 16 };
-const EMPTY = Buffer.alloc(0);
+/** Where the parts of a reply lie in its frame. */
+const AT = { xid: 4, zxid: 8, code: 16, body: 20 };
 const CHANGES: Record<number, Change> = { 1: 'created', 2: 'deleted', 3: 'data', 4: 'children' };
-const OP_TYPES = { create: OP_CODES.CREATE, set: OP_CODES.SET_DATA, delete: OP_CODES.DELETE, check: OP_CODES.CHECK };
 
 /** The protocol of one TCP connection, without the I/O. */
 export class Wire {
   /** The latest transaction that a reply has shown. */
   zxid: bigint;
   readonly #client: Internal;
-  readonly #acls: Internal[];
+  readonly #acl: Settings['acl'];
   readonly #events: WireEvents;
   #ticket: Ticket | undefined;
+  /** The reply that the client is pairing. */
+  #frame: Buffer = Buffer.alloc(0);
   #code = OK;
 
   constructor(settings: Settings, ticket: Ticket | undefined, zxid: bigint, events: WireEvents) {
     this.zxid = zxid;
     this.#ticket = ticket;
     this.#events = events;
-    const acl = new jute.data.ACL(ALL_PERMISSIONS, new jute.data.Id(settings.acl.scheme, settings.acl.id));
-    this.#acls = [{ toRecord: () => acl }];
+    this.#acl = settings.acl;
 
     const session = {
       sessionTimeout: settings.sessionTimeoutMs,
@@ -117,11 +96,11 @@ export class Wire {
 
     const [type, payload] = this.#encode(request);
     const header = new protocol.RequestHeader(0, type);
-    this.#client.queue(new jute.Request(header, payload), (_: unknown, response: Internal) => {
-      this.#events.replied(this.#code === OK ? decode(request, response.payload) : { code: this.#code });
+    this.#client.queue(new jute.Request(header, payload), () => {
+      this.#events.replied(this.#code === OK ? readReply(request.type, this.#frame, AT.body) : { code: this.#code });
     });
-    // The client can decode neither reply. Nothing in them is needed, so it is told that they answer deletes.
-    if (type === REMOVE_WATCHES || type === OP_CODES.SYNC) header.type = OP_CODES.DELETE;
+    // The request has been written. Told that the reply answers a delete, the client leaves its body alone.
+    header.type = OP_CODES.DELETE;
   }
 
   /** Takes exactly one frame: given more, the client recurses once for each. Throws if the frame makes no sense. */
@@ -138,13 +117,9 @@ export class Wire {
       const zxid = frame.readBigInt64BE(AT.zxid);
       if (zxid > this.zxid) this.zxid = zxid;
     }
-    // The client throws on a code that it does not know, and takes a stack trace for one that it does. So it is
-    // shown every error as a delete that succeeded, which is just as empty.
-    const [pending] = this.#client.pendingQueue;
-    if (this.#code !== OK && pending) {
-      frame.writeInt32BE(OK, AT.code);
-      pending.request.header.type = OP_CODES.DELETE;
-    }
+    // The client throws on a code that it does not know, and takes a stack trace for one that it does.
+    frame.writeInt32BE(OK, AT.code);
+    this.#frame = frame;
     this.#client.onSocketData(frame);
   }
 
@@ -164,7 +139,7 @@ export class Wire {
       case 'children':
         return [OP_CODES.GET_CHILDREN2, new protocol.GetChildren2Request(request.path, request.watch)];
       case 'multi':
-        return [OP_CODES.MULTI, new jute.TransactionRequest(request.ops.map((op) => this.#encodeOp(op)))];
+        return [OP_CODES.MULTI, this.#transaction(request.ops)];
       case 'unwatch':
         // A path and a number, like a delete.
         return [REMOVE_WATCHES, new protocol.DeleteRequest(request.path, request.kind === 'children' ? 1 : 2)];
@@ -176,53 +151,15 @@ export class Wire {
     }
   }
 
-  /** Not built with the client's `Transaction`, which turns version 0 into "any version". */
-  #encodeOp(op: Op): Internal {
-    const type = OP_TYPES[op.op];
-    if (op.op === 'create') {
-      const mode = (op.ephemeral ? 1 : 0) | (op.sequential ? 2 : 0);
-      return { type, path: op.path, data: op.data ?? EMPTY, acls: this.#acls, mode };
-    }
-    const data = op.op === 'set' ? (op.data ?? EMPTY) : undefined;
-    return { type, path: op.path, data, version: op.version ?? ANY_VERSION };
+  /** In the shape of the client's own records. */
+  #transaction(ops: Op[]): Internal {
+    const length = transactionBytes(ops, this.#acl);
+    return {
+      byteLength: (): number => length,
+      serialize: (bytes: Buffer, start: number): number => {
+        writeTransaction(ops, this.#acl, bytes, start);
+        return length;
+      },
+    };
   }
-}
-
-function decode(request: Request, payload: Internal): Reply {
-  switch (request.type) {
-    case 'get':
-      return { code: OK, znode: { data: payload.data ?? EMPTY, stat: decodeStat(payload.stat) } };
-    case 'stat':
-      return { code: OK, stat: decodeStat(payload.stat) };
-    case 'children':
-      return { code: OK, children: payload.children };
-    case 'multi':
-      return decodeResults(payload.results);
-    default:
-      return { code: OK };
-  }
-}
-
-function decodeResults(results: Internal[]): Reply {
-  // In a failed transaction the ops before the culprit have code 0, and those after it a code that means "skipped".
-  const index = results.findIndex((result) => result.err);
-  if (index >= 0) return { code: results[index].err, index };
-  return {
-    code: OK,
-    results: results.map(({ path, stat }) => (stat ? { stat: decodeStat(stat) } : path ? { path } : {})),
-  };
-}
-
-function decodeStat(stat: Internal): Stat {
-  return {
-    version: stat.version,
-    // `cversion` counts creations and deletions, and `numChildren` is their difference.
-    childrenCreated: ((stat.cversion + stat.numChildren) >>> 0) / 2,
-    numChildren: stat.numChildren,
-    dataLength: stat.dataLength,
-    ctime: stat.ctime.readIntBE(2, 6),
-    mtime: stat.mtime.readIntBE(2, 6),
-    czxid: stat.czxid.readBigInt64BE(),
-    owner: stat.ephemeralOwner.readBigInt64BE() === 0n ? undefined : stat.ephemeralOwner.toString('hex'),
-  };
 }
