@@ -1,4 +1,4 @@
-import { hash, randomBytes } from 'node:crypto';
+import { hash, randomUUID } from 'node:crypto';
 
 // Where everything is stored. docs/format.md describes the same, and a change here is a change of format.
 
@@ -56,7 +56,9 @@ export function queuePrefix(name: string, id: string): string {
 
 /** 96 random bits, so that no path or key is ever used twice. */
 export function newId(): string {
-  return randomBytes(12).toString('hex');
+  // Node keeps a pool of entropy only for UUIDs. These are parts that hold none of a UUID's fixed bits.
+  const uuid = randomUUID();
+  return uuid.slice(0, 8) + uuid.slice(9, 13) + uuid.slice(24);
 }
 
 /** What stands for a group in ledgers and entries. Two groups that collide share an order, which breaks no promise. */

@@ -42,16 +42,14 @@ export async function commitSegment(
   const candidates = outgoing.map((message, index) => candidate(message, messageId(id, index)));
   const segment = encodeSegment(id, messages);
   const placement: Placement = delayed ? new TimerPlacement(log, segment) : new LogPlacement(log, segment);
-  const keys = new Keys(
-    queue,
-    candidates.map(({ key }) => key?.name).filter((name) => name !== undefined),
-  );
+  const names = candidates.map(({ key }) => key?.name).filter((name) => name !== undefined);
+  const keys = new Keys(queue, names);
   const adopted = new Set<string>();
 
   try {
     return await untilWon('store a segment', wait, async () => {
       let decided = dedupe(candidates, keys);
-      if (decided.masked.length < messages.length) {
+      if (names.length > 0 && decided.masked.length < messages.length) {
         // Both must have ended before a failure gives up the objects, or the upload could land with no owner.
         const steps = await Promise.allSettled([placement.upload(wait), keys.prepare(wait)]);
         for (const step of steps) if (step.status === 'rejected') throw step.reason;
