@@ -1,4 +1,4 @@
-import type * as z from 'zod';
+import * as z from 'zod';
 import type { Context } from './context.ts';
 import { sweepCoordination } from './coordination/sweep.ts';
 import type { CoordinationSweep } from './coordination/types.ts';
@@ -13,7 +13,7 @@ import { replace } from './znodes.ts';
 /** Its `mtime` says when a worker last began a sweep. */
 const SWEPT = '/swept';
 
-export const sweepOptionsSchema = drainOptionsSchema.pick({ deadline: true, signal: true });
+export const sweepOptionsSchema = z.lazy(() => drainOptionsSchema.unwrap().pick({ deadline: true, signal: true }));
 export type SweepOptions = z.input<typeof sweepOptionsSchema>;
 export type SweepResult = QueueSweep & CoordinationSweep;
 

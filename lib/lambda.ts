@@ -18,8 +18,8 @@ export type DrainFunction = (event?: unknown, context?: Partial<Context>) => Pro
 
 // The deadline is the invocation's, and a signal would outlive it.
 const perInvocation = { deadline: true, signal: true } as const;
-const singleSchema = drainOptionsSchema.omit(perInvocation);
-const batchSchema = drainBatchOptionsSchema.omit(perInvocation);
+const singleSchema = drainOptionsSchema.unwrap().omit(perInvocation);
+const batchSchema = drainBatchOptionsSchema.unwrap().omit(perInvocation);
 // A handler written for Lambda has its process to itself, and Powertools' processors rely on that.
 const sqsSchema = batchSchema.omit({ concurrency: true });
 

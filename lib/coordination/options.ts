@@ -26,40 +26,50 @@ function parties(member: z.ZodString): z.ZodType<number | string[], number | rea
   });
 }
 
-export const waitOptionsSchema = z
-  .strictObject({
-    /** How long to wait for the others. Without it, the wait lasts until `signal` is aborted. */
-    timeoutMs: duration,
-    signal,
-  })
-  .partial();
+export const waitOptionsSchema = z.lazy(() =>
+  z
+    .strictObject({
+      /** How long to wait for the others. Without it, the wait lasts until `signal` is aborted. */
+      timeoutMs: duration,
+      signal,
+    })
+    .partial(),
+);
 
-export const barrierOptionsSchema = z.strictObject({
-  /** Only `enter` needs it. */
-  parties: parties(barrierMember).optional(),
-});
+export const barrierOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    /** Only `enter` needs it. */
+    parties: parties(barrierMember).optional(),
+  }),
+);
 
-export const enterOptionsSchema = waitOptionsSchema.extend({ member: barrierMember.optional() });
+export const enterOptionsSchema = z.lazy(() => waitOptionsSchema.unwrap().extend({ member: barrierMember.optional() }));
 
-export const fanInOptionsSchema = messageOptionsSchema.pick({ group: true, fanIn: true }).extend({
-  parties: parties(nameSchema),
-  queue: queueNameSchema,
-  timeoutMs: z
-    .int()
-    .min(1)
-    .max(LIMITS.fanInTimeoutMs)
-    .default(7 * DAY_MS),
-});
+export const fanInOptionsSchema = z.lazy(() =>
+  messageOptionsSchema.pick({ group: true, fanIn: true }).extend({
+    parties: parties(nameSchema),
+    queue: queueNameSchema,
+    timeoutMs: z
+      .int()
+      .min(1)
+      .max(LIMITS.fanInTimeoutMs)
+      .default(7 * DAY_MS),
+  }),
+);
 
-export const arriveOptionsSchema = z.strictObject({
-  failed: z.boolean().default(false),
-  result: z.unknown().optional(),
-});
+export const arriveOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    failed: z.boolean().default(false),
+    result: z.unknown().optional(),
+  }),
+);
 
-export const listNamesOptionsSchema = z.strictObject({
-  /** The `name` of the last item of an earlier listing. */
-  after: nameSchema.optional(),
-});
+export const listNamesOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    /** The `name` of the last item of an earlier listing. */
+    after: nameSchema.optional(),
+  }),
+);
 
 export type WaitOptions = z.input<typeof waitOptionsSchema>;
 export type BarrierOptions = z.input<typeof barrierOptionsSchema>;

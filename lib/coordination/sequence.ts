@@ -28,7 +28,7 @@ interface Draw {
 }
 
 /** Leaves a quadrillion numbers before the end of the safe integers, so that no one call can use a sequence up. */
-const nextOptionsSchema = z.strictObject({ above: z.int().min(0).max(8e15).default(0) });
+const nextOptionsSchema = z.lazy(() => z.strictObject({ above: z.int().min(0).max(8e15).default(0) }));
 
 /** The sequences of one connection, whose concurrent calls share a write. */
 export class Sequences {

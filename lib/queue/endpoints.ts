@@ -8,7 +8,8 @@ const RESERVED_HEADER =
 const TARGET_HEADER_BYTES = 8192;
 
 const METADATA_NAME = /^(metadata|metadata\.goog|metadata\.google\.internal|instance-data(\..*\.internal)?)\.?$/;
-const FORBIDDEN = forbiddenAddresses();
+/** Made on first use, to keep it out of a function's cold start. */
+let forbidden: BlockList | undefined;
 
 function forbiddenAddresses(): BlockList {
   const list = new BlockList();
@@ -40,43 +41,48 @@ export function isLinkLocal(host: string): boolean {
   if (!URL.canParse(url)) return false;
   // The URL parser turns decimal, octal, hexadecimal and short forms into the usual one.
   const { hostname } = new URL(url);
-  if (hostname.startsWith('[')) return FORBIDDEN.check(hostname.slice(1, -1), 'ipv6');
-  return METADATA_NAME.test(hostname) || FORBIDDEN.check(hostname, 'ipv4');
+  forbidden ??= forbiddenAddresses();
+  if (hostname.startsWith('[')) return forbidden.check(hostname.slice(1, -1), 'ipv6');
+  return METADATA_NAME.test(hostname) || forbidden.check(hostname, 'ipv4');
 }
 
-const targetUrl = z
-  .url({ protocol: /^https?$/, error: 'must be an http:// or https:// address', abort: true })
-  .max(2048)
-  .refine((url) => !isLinkLocal(new URL(url).hostname), 'must not be a link-local or metadata address')
-  .refine((url) => {
-    const { username, password } = new URL(url);
-    return !username && !password;
-  }, 'must not hold a user name or password. Put an Authorization header in "headers", which readers cannot see');
+const targetUrl = (): z.ZodType<string, string> =>
+  z
+    .url({ protocol: /^https?$/, error: 'must be an http:// or https:// address', abort: true })
+    .max(2048)
+    .refine((url) => !isLinkLocal(new URL(url).hostname), 'must not be a link-local or metadata address')
+    .refine((url) => {
+      const { username, password } = new URL(url);
+      return !username && !password;
+    }, 'must not hold a user name or password. Put an Authorization header in "headers", which readers cannot see');
 
-const targetHeaders = z
-  .record(z.string(), z.string().regex(/^[\t -~]*$/, 'must be printable ASCII on one line'))
-  .superRefine((headers, context) => {
-    const seen = new Set<string>();
-    for (const name of Object.keys(headers)) {
-      const refuse = (message: string): void => context.addIssue({ code: 'custom', path: [name], message });
-      if (!HEADER_NAME.test(name)) return refuse('is not a header name');
-      if (RESERVED_HEADER.test(name)) return refuse('is a header that bucketline sets itself');
-      if (seen.has(name.toLowerCase())) return refuse('is given twice, in different letter case');
-      seen.add(name.toLowerCase());
-    }
-  })
-  .refine(
-    (headers) => Object.entries(headers).flat().join(': ').length <= TARGET_HEADER_BYTES,
-    `may come to at most ${TARGET_HEADER_BYTES} bytes`,
-  );
+const targetHeaders = (): z.ZodType<Record<string, string>, Record<string, string>> =>
+  z
+    .record(z.string(), z.string().regex(/^[\t -~]*$/, 'must be printable ASCII on one line'))
+    .superRefine((headers, context) => {
+      const seen = new Set<string>();
+      for (const name of Object.keys(headers)) {
+        const refuse = (message: string): void => context.addIssue({ code: 'custom', path: [name], message });
+        if (!HEADER_NAME.test(name)) return refuse('is not a header name');
+        if (RESERVED_HEADER.test(name)) return refuse('is a header that bucketline sets itself');
+        if (seen.has(name.toLowerCase())) return refuse('is given twice, in different letter case');
+        seen.add(name.toLowerCase());
+      }
+    })
+    .refine(
+      (headers) => Object.entries(headers).flat().join(': ').length <= TARGET_HEADER_BYTES,
+      `may come to at most ${TARGET_HEADER_BYTES} bytes`,
+    );
 
 /** Where the drain function delivers a queue's messages. */
-export const targetSchema = z.strictObject({
-  url: targetUrl,
-  timeoutMs: z.int().min(1).max(840_000).default(30_000),
-  concurrency: z.int().min(1).max(1000).default(10),
-  headers: targetHeaders.default({}),
-});
+export const targetSchema = z.lazy(() =>
+  z.strictObject({
+    url: targetUrl(),
+    timeoutMs: z.int().min(1).max(840_000).default(30_000),
+    concurrency: z.int().min(1).max(1000).default(10),
+    headers: targetHeaders().default({}),
+  }),
+);
 
 type GroupFrom = { header: string } | { path: string[] };
 
@@ -113,19 +119,21 @@ function providerOf(typed: (typeof PROVIDERS)[number]): string {
 }
 
 /** Whose webhooks a queue takes. */
-export const sourceSchema = z.strictObject({
-  provider: z.preprocess(providerOf, z.enum(PROVIDERS)),
-  secretEnv: z.string().regex(/^BUCKETLINE_SOURCE_\w{1,100}$/, 'must name a variable that begins BUCKETLINE_SOURCE_'),
-  groupFrom: z
-    .string()
-    .max(256, { abort: true })
-    .refine(
-      (setting) => parseGroupFrom(setting) !== undefined,
-      'must say which is meant: a header, as in "header:x-shopify-shop-domain", or one field of the JSON body, ' +
-        'as in "$.repository.id" or "$.items[0].sku"',
-    )
-    .optional(),
-});
+export const sourceSchema = z.lazy(() =>
+  z.strictObject({
+    provider: z.preprocess(providerOf, z.enum(PROVIDERS)),
+    secretEnv: z.string().regex(/^BUCKETLINE_SOURCE_\w{1,100}$/, 'must name a variable that begins BUCKETLINE_SOURCE_'),
+    groupFrom: z
+      .string()
+      .max(256, { abort: true })
+      .refine(
+        (setting) => parseGroupFrom(setting) !== undefined,
+        'must say which is meant: a header, as in "header:x-shopify-shop-domain", or one field of the JSON body, ' +
+          'as in "$.repository.id" or "$.items[0].sku"',
+      )
+      .optional(),
+  }),
+);
 
 export type Target = z.output<typeof targetSchema>;
 export type Source = z.output<typeof sourceSchema>;

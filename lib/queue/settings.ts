@@ -30,33 +30,35 @@ export interface Settings {
 }
 
 /** Settings as callers give them: any may be left out, and `null` removes an optional one. */
-export const settingsSchema = z
-  .strictObject({
-    ordering: z.enum(['strict', 'group', 'none']),
-    partitions: z.int().min(1).max(LIMITS.partitions),
-    maxAttempts: z.int().min(1).max(1_000_000),
-    retryDelayMs: z.int().min(0).max(LIMITS.delayMs),
-    maxRetryDelayMs: z.int().min(0).max(LIMITS.delayMs),
-    onExhausted: z.enum(['block', 'dead-letter']),
-    handlerTimeoutMs: z
-      .int()
-      .min(1)
-      .max(14 * DAY_MS)
-      .nullable(),
-    dedupeWindowMs: z
-      .int()
-      .min(1)
-      .max(7 * DAY_MS),
-    retainMs: z
-      .int()
-      .min(0)
-      .max(366 * DAY_MS),
-    bucketEntries: z.int().min(10).max(4000),
-    inlineBytes: z.int().min(0).max(4096),
-    target: targetSchema.nullable(),
-    source: sourceSchema.nullable(),
-  })
-  .partial();
+export const settingsSchema = z.lazy(() =>
+  z
+    .strictObject({
+      ordering: z.enum(['strict', 'group', 'none']),
+      partitions: z.int().min(1).max(LIMITS.partitions),
+      maxAttempts: z.int().min(1).max(1_000_000),
+      retryDelayMs: z.int().min(0).max(LIMITS.delayMs),
+      maxRetryDelayMs: z.int().min(0).max(LIMITS.delayMs),
+      onExhausted: z.enum(['block', 'dead-letter']),
+      handlerTimeoutMs: z
+        .int()
+        .min(1)
+        .max(14 * DAY_MS)
+        .nullable(),
+      dedupeWindowMs: z
+        .int()
+        .min(1)
+        .max(7 * DAY_MS),
+      retainMs: z
+        .int()
+        .min(0)
+        .max(366 * DAY_MS),
+      bucketEntries: z.int().min(10).max(4000),
+      inlineBytes: z.int().min(0).max(4096),
+      target: targetSchema.nullable(),
+      source: sourceSchema.nullable(),
+    })
+    .partial(),
+);
 
 export type SettingsInput = z.input<typeof settingsSchema>;
 

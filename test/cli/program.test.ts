@@ -41,7 +41,7 @@ test('the manual names every command, and its examples are valid', () => {
 });
 
 test.each([
-  ['create', Object.keys(settingsSchema.shape)],
+  ['create', Object.keys(settingsSchema.unwrap().shape)],
   ['enqueue', Object.keys(messageOptionsSchema.shape).map((name) => name.replace('attributes', 'attribute'))],
 ])('%s has a flag for everything that the library takes', (name, wanted) => {
   const command = createProgram().commands.find((each) => each.name() === name);

@@ -114,7 +114,7 @@ export const fanInRoutes: Route[] = [
     path: '/fan-ins/{name}/arrivals',
     scope: 'enqueue',
     params,
-    body: arriveOptionsSchema.extend({ member: nameSchema }),
+    body: arriveOptionsSchema.unwrap().extend({ member: nameSchema }),
     status: 200,
     response: arrivedSchema,
     handle(call) {

@@ -40,7 +40,7 @@ export const leaseRoutes: Route[] = [
     path: '/queues/{queue}/leases',
     scope: 'consume',
     params: queueParams,
-    body: leaseOptionsSchema.omit({ signal: true }),
+    body: leaseOptionsSchema.unwrap().omit({ signal: true }),
     status: 200,
     response: z.object({ messages: z.array(leasedSchema) }),
     async handle(call) {

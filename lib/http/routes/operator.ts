@@ -60,7 +60,10 @@ export const operatorRoutes: Route[] = [
     path: '/queues/{queue}/replay',
     scope: 'admin',
     params: queueParams,
-    body: replayOptionsSchema.pick({ group: true }).extend({ since: instant.optional(), until: instant.optional() }),
+    body: replayOptionsSchema
+      .unwrap()
+      .pick({ group: true })
+      .extend({ since: instant.optional(), until: instant.optional() }),
     status: 200,
     response: counted,
     async handle({ params, body, runtime, line, hangUp, timeLeftMs }) {

@@ -11,13 +11,17 @@ import { nextCursor, pageQuery, takePage } from '../pages.ts';
 import { json } from '../reply.ts';
 import { type Route, route } from '../route.ts';
 
-const shownSettings = settingsSchema.required().extend({
-  handlerTimeoutMs: z.int().optional(),
-  target: targetSchema
-    .extend({ headers: z.record(z.string(), z.string()).optional().describe('Only the admin sees them.') })
-    .optional(),
-  source: sourceSchema.optional(),
-});
+const shownSettings = settingsSchema
+  .unwrap()
+  .required()
+  .extend({
+    handlerTimeoutMs: z.int().optional(),
+    target: targetSchema
+      .unwrap()
+      .extend({ headers: z.record(z.string(), z.string()).optional().describe('Only the admin sees them.') })
+      .optional(),
+    source: sourceSchema.optional(),
+  });
 
 const queueSchema = z.object({
   name: z.string(),

@@ -7,10 +7,12 @@ import { lookUp } from './sightings.ts';
 import { assess, shortlist } from './situation.ts';
 import type { Diagnosis } from './types.ts';
 
-export const whyOptionsSchema = z.strictObject({
-  /** How long a handler may run before it is taken for hung. Only you know how long your jobs are. */
-  hungAfterMs: z.int().min(0).default(MINUTE_MS),
-});
+export const whyOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    /** How long a handler may run before it is taken for hung. Only you know how long your jobs are. */
+    hungAfterMs: z.int().min(0).default(MINUTE_MS),
+  }),
+);
 
 export type WhyOptions = z.input<typeof whyOptionsSchema>;
 

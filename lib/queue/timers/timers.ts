@@ -123,7 +123,7 @@ export class Timers {
     return found.sort(compareDue).slice(0, count);
   }
 
-  /** Every timer, in no order. Each day gets a deadline of its own, and nothing is changed. */
+  /** Every timer, in no order. Unlike `first`, it changes nothing. */
   async all(): Promise<TimerName[]> {
     const { queue } = this.#log;
     const list = async (path: string): Promise<string[]> => (await this.#zookeeper.children(path, queue.wait())) ?? [];
