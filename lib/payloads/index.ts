@@ -7,7 +7,7 @@ import { Connection, type RequestKind } from './connection.ts';
 import { Download } from './download.ts';
 import { isNamed } from './failures.ts';
 import { type ExpiryRule, expiring, readLifecycle } from './lifecycle.ts';
-import { getObject, headObject, type ObjectFacts, putObject, type Range } from './objects.ts';
+import { getObject, headObject, type ObjectFacts, putObject } from './objects.ts';
 import { type PresignedUpload, presignDownload, presignUpload } from './presign.ts';
 import type { Listing, StoredBody } from './types.ts';
 import { Upload } from './upload.ts';
@@ -37,8 +37,8 @@ export class Payloads {
     return putObject(this.#s3, key, bytes, wait);
   }
 
-  /** Gives `undefined` only for a missing key. A range gives what the object has of it, which may be nothing. */
-  get(key: string, wait: Wait & { range?: Range } = {}): Promise<Buffer | undefined> {
+  /** Gives `undefined` only for a missing key. */
+  get(key: string, wait: Wait = {}): Promise<Buffer | undefined> {
     return getObject(this.#s3, key, wait);
   }
 

@@ -5,11 +5,6 @@ import type { Wait } from '../wait.ts';
 import { type Attempt, type Connection, type Patience, silenceWhileSending } from './connection.ts';
 import { Interrupted, isNamed } from './failures.ts';
 
-export interface Range {
-  start: number;
-  length: number;
-}
-
 export interface ObjectFacts {
   size: number;
   etag: string;
@@ -21,15 +16,8 @@ export async function putObject(s3: Connection, key: string, bytes: Uint8Array, 
   );
 }
 
-export async function getObject(
-  s3: Connection,
-  key: string,
-  wait: Wait & { range?: Range },
-): Promise<Buffer | undefined> {
-  const { range } = wait;
-  // HTTP has no way to ask for no bytes.
-  if (range?.length === 0) return (await headObject(s3, key, wait)) && Buffer.alloc(0);
-  return s3.call(wait, (attempt) => read(s3, key, range, attempt));
+export function getObject(s3: Connection, key: string, wait: Wait): Promise<Buffer | undefined> {
+  return s3.call(wait, (attempt) => read(s3, key, attempt));
 }
 
 export function headObject(s3: Connection, key: string, wait: Wait): Promise<ObjectFacts | undefined> {
@@ -41,19 +29,13 @@ export function headObject(s3: Connection, key: string, wait: Wait): Promise<Obj
     } catch (error) {
       if (!isNamed(error, 'NotFound')) throw error;
       // A reply to HEAD has no body, so only a GET can tell a missing key from a missing S3 bucket.
-      if (await read(s3, key, { start: 0, length: 1 }, attempt)) throw new Interrupted('the object had just appeared');
+      if (await read(s3, key, attempt, 'bytes=0-0')) throw new Interrupted('the object had just appeared');
       return undefined;
     }
   });
 }
 
-async function read(
-  s3: Connection,
-  key: string,
-  range: Range | undefined,
-  attempt: Attempt,
-): Promise<Buffer | undefined> {
-  const Range = range && `bytes=${range.start}-${range.start + range.length - 1}`;
+async function read(s3: Connection, key: string, attempt: Attempt, Range?: string): Promise<Buffer | undefined> {
   try {
     const command = new GetObjectCommand({ Bucket: s3.bucket, Key: key, Range });
     const reply = await s3.client.send(command, attempt.request('get'));

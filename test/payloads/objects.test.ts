@@ -48,23 +48,10 @@ test.runIf(onMinio)('a presigned upload is refused with another length or withou
   expect(await payloads.head(`${folder}a`)).toBeUndefined();
 });
 
-test('a range gives what the object has of it', async () => {
-  const { payloads, folder } = await setUp();
-  await payloads.put(`${folder}a`, Buffer.from('0123456789'));
-  const read = async (start, length) => String(await payloads.get(`${folder}a`, { range: { start, length } }));
-  expect(await Promise.all([read(0, 1), read(3, 4), read(8, 5), read(10, 1), read(2, 0)])).toEqual([
-    '0',
-    '3456',
-    '89',
-    '',
-    '',
-  ]);
-});
-
 test('a missing key is no error', async () => {
   const { payloads, folder } = await setUp();
   const key = `${folder}none`;
-  expect(await payloads.get(key, { range: { start: 0, length: 0 } })).toBeUndefined();
+  expect(await payloads.get(key)).toBeUndefined();
   expect(await payloads.head(key)).toBeUndefined();
   expect(await payloads.copy(key, `${folder}copy`)).toBe(false);
   expect(await payloads.deletePrefix(folder)).toBe(0);
