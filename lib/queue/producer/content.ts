@@ -22,6 +22,8 @@ export interface Content extends Pick<MessageHeader, 'size' | 'checksum' | 'etag
   digest?: string;
 }
 
+type Facts = Pick<Content, 'size' | 'checksum' | 'digest'>;
+
 /** Tells a stream that has stopped giving from one that S3 is slow to take. */
 export interface Feed {
   /** Since when the stream's next chunk has been awaited. */
@@ -37,8 +39,8 @@ export function contentOf(queue: StoredQueue, draft: Draft, feed: Feed = {}): Co
   const { source } = draft;
   if ('upload' in source) return uploaded(queue, source.upload);
   if (!isSmall(source)) return store(queue, source, draft, feed);
-  const digest = draft.idempotencyKey && hash('sha256', source, 'base64url');
-  return { body: source, size: source.length, checksum: crc32(source), digest };
+  const { size, checksum, digest } = factsOf(source, draft);
+  return { body: source, size, checksum, digest };
 }
 
 /** Lets a caller put a body in S3 itself. */
@@ -53,35 +55,41 @@ export async function createUpload(queue: StoredQueue, size: number): Promise<Up
   return { upload, url, headers, expiresAt: new Date(Date.now() + UPLOAD_URL_MS) };
 }
 
-async function store(
-  queue: StoredQueue,
-  source: Source,
-  { idempotencyKey, signal }: Draft,
-  feed: Feed,
-): Promise<Content> {
+/** Gives a body an object of its own, which is announced first and abandoned if it is not written. */
+async function store(queue: StoredQueue, source: Source, draft: Draft, feed: Feed): Promise<Content> {
   const object = newId();
+  const key = queue.objects.key(object);
   const inMemory = Buffer.isBuffer(source);
-  await queue.objects.announce([object], inMemory ? QUICK_WRITE_MS : SLOW_WRITE_MS, queue.wait(signal));
-  const digest = idempotencyKey === undefined ? undefined : createHash('sha256');
+  await queue.objects.announce([object], inMemory ? QUICK_WRITE_MS : SLOW_WRITE_MS, queue.wait(draft.signal));
   try {
-    if (spentStreams.has(source)) {
-      throw new BucketlineError('INVALID_INPUT', "The body's stream has been read already. Open it again.");
-    }
-    if (!inMemory) spentStreams.add(source);
-    const { payloads } = queue.context;
-    const key = queue.objects.key(object);
-    if (inMemory && source.length <= LIMITS.promptBodyBytes) {
-      await payloads.put(key, source, queue.wait(signal));
-      const hashed = digest?.update(source).digest('base64url');
-      return { body: NO_BYTES, object, size: source.length, checksum: crc32(source), digest: hashed };
-    }
-    const chunks = hashing(inMemory ? [source] : source, digest, feed);
-    const { size, checksum } = await payloads.upload(key, chunks, { maxBytes: LIMITS.bodyBytes, signal });
-    return { body: NO_BYTES, object, size, checksum, digest: digest?.digest('base64url') };
+    const prompt = inMemory && source.length <= LIMITS.promptBodyBytes;
+    const facts = await (prompt ? putWhole(queue, key, source, draft) : putInParts(queue, key, source, draft, feed));
+    return { ...facts, body: NO_BYTES, object };
   } catch (error) {
     void queue.objects.abandon([object]);
     throw error;
   }
+}
+
+async function putWhole(queue: StoredQueue, key: string, bytes: Buffer, draft: Draft): Promise<Facts> {
+  await queue.context.payloads.put(key, bytes, queue.wait(draft.signal));
+  return factsOf(bytes, draft);
+}
+
+async function putInParts(queue: StoredQueue, key: string, source: Source, draft: Draft, feed: Feed): Promise<Facts> {
+  if (spentStreams.has(source)) {
+    throw new BucketlineError('INVALID_INPUT', "The body's stream has been read already. Open it again.");
+  }
+  if (!Buffer.isBuffer(source)) spentStreams.add(source);
+  const digest = draft.idempotencyKey === undefined ? undefined : createHash('sha256');
+  const chunks = hashing(Buffer.isBuffer(source) ? [source] : source, digest, feed);
+  const limits = { maxBytes: LIMITS.bodyBytes, signal: draft.signal };
+  const { size, checksum } = await queue.context.payloads.upload(key, chunks, limits);
+  return { size, checksum, digest: digest?.digest('base64url') };
+}
+
+function factsOf(bytes: Buffer, { idempotencyKey }: Draft): Facts {
+  return { size: bytes.length, checksum: crc32(bytes), digest: idempotencyKey && hash('sha256', bytes, 'base64url') };
 }
 
 async function uploaded(queue: StoredQueue, object: string): Promise<Content> {
