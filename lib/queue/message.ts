@@ -20,54 +20,89 @@ export async function readToDeliver({ reader }: Log, offsets: number[], wait: Wa
   return damaged.length === 0 ? messages : reader.read(offsets, wait);
 }
 
-/** Its readers need no `this`, and each call reads the body from the start. */
 export function viewOf(queue: StoredQueue, priority: number, message: StoredMessage, reading?: Reading): MessageView {
-  const { header, body } = message;
-  const large = queue.objects.bodyOf(header);
-  // A worker checks a body before the handler starts. A listing shows a damaged message, and fails only if it is read.
-  const small = (): Buffer => {
-    if (reading || isIntact(message)) return body;
-    throw corruption(header);
-  };
-  const stream = async (): Promise<Readable> => {
-    if (!large) return Readable.from([Buffer.from(small())], { objectMode: false });
-    const download = queue.context.payloads.download(large, reading?.signal);
-    return download.on('error', (error) => reading?.downloadFailed(header.id, error));
-  };
-  const text = async (): Promise<string> => (large ? await buffer(await stream()) : small()).toString();
-  return {
-    id: header.id,
-    group: header.group,
-    priority,
-    attributes: { ...header.attributes },
-    contentType: header.contentType,
-    size: header.size,
-    enqueuedAt: new Date(header.at),
-    // A copy, or a handler that writes to it would change what a retry gets.
-    bytes: async () => (large ? buffer(await stream()) : Buffer.from(small())),
-    text,
-    json: async () => JSON.parse((await text()).replace(/^\uFEFF/, '')),
-    stream,
-  };
+  return new View(queue, priority, message, reading);
 }
 
-/** A message for a handler. `signal` is its own property, so that spreading keeps it, and is made on first use. */
-export function deliveryOf(view: MessageView, attempt: number, fencingToken: number, reading: Reading): Message {
-  return new Delivery(view, attempt, fencingToken, reading) as unknown as Message;
+/** All that it shows is its own and bound, so it can be spread. Each reader reads the body from the start. */
+class View implements MessageView {
+  readonly id: string;
+  readonly group: string | undefined;
+  readonly priority: number;
+  readonly attributes: Record<string, string>;
+  readonly contentType: string;
+  readonly size: number;
+  readonly enqueuedAt: Date;
+  readonly #queue: StoredQueue;
+  readonly #stored: StoredMessage;
+  readonly #reading: Reading | undefined;
+
+  constructor(queue: StoredQueue, priority: number, stored: StoredMessage, reading: Reading | undefined) {
+    const { header } = stored;
+    this.id = header.id;
+    this.group = header.group;
+    this.priority = priority;
+    this.attributes = header.attributes ? { ...header.attributes } : {};
+    this.contentType = header.contentType;
+    this.size = header.size;
+    this.enqueuedAt = new Date(header.at);
+    this.#queue = queue;
+    this.#stored = stored;
+    this.#reading = reading;
+  }
+
+  /** A copy, or a handler that writes to it would change what a retry gets. */
+  readonly bytes = async (): Promise<Buffer> => {
+    return this.#stored.header.object === undefined ? Buffer.from(this.#small()) : buffer(await this.stream());
+  };
+
+  readonly text = async (): Promise<string> => {
+    return (this.#stored.header.object === undefined ? this.#small() : await this.bytes()).toString();
+  };
+
+  readonly json = async <T>(): Promise<T> => JSON.parse((await this.text()).replace(/^\uFEFF/, ''));
+
+  readonly stream = async (): Promise<Readable> => {
+    const { objects, context } = this.#queue;
+    const large = objects.bodyOf(this.#stored.header);
+    if (!large) return Readable.from([Buffer.from(this.#small())], { objectMode: false });
+    const download = context.payloads.download(large, this.#reading?.signal);
+    return download.on('error', (error) => this.#reading?.downloadFailed(this.id, error));
+  };
+
+  /** A worker checks a body before the handler starts. A listing shows a damaged message, and fails only if it is read. */
+  #small(): Buffer {
+    if (this.#reading || isIntact(this.#stored)) return this.#stored.body;
+    throw corruption(this.#stored.header);
+  }
 }
 
-/** A getter of its own for each message would give each its own shape, which costs more than the rest of its making. */
-class Delivery {
+/** A message for a handler. Its `signal` is made on first use. */
+export class Delivery extends View implements Message {
+  /** One getter for all: one each would give each message its own shape, which costs more than the rest of its making. */
   static readonly #SIGNAL = {
     enumerable: true,
     get(this: Delivery): AbortSignal {
-      return this.#reading.signal;
+      return this.#lease.signal;
     },
   };
-  readonly #reading: Reading;
+  readonly attempt: number;
+  readonly fencingToken: number;
+  declare readonly signal: AbortSignal;
+  readonly #lease: Reading;
 
-  constructor(view: MessageView, attempt: number, fencingToken: number, reading: Reading) {
-    this.#reading = reading;
-    Object.defineProperty(Object.assign(this, view, { attempt, fencingToken }), 'signal', Delivery.#SIGNAL);
+  constructor(
+    queue: StoredQueue,
+    priority: number,
+    stored: StoredMessage,
+    attempt: number,
+    token: number,
+    lease: Reading,
+  ) {
+    super(queue, priority, stored, lease);
+    this.attempt = (stored.header.attempts ?? 0) + attempt;
+    this.fencingToken = token;
+    this.#lease = lease;
+    Object.defineProperty(this, 'signal', Delivery.#SIGNAL);
   }
 }

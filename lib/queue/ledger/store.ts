@@ -26,17 +26,19 @@ export interface StoredFailure extends Failure {
 /** Reads a partition's ledger, and writes it by compare-and-set together with the failures beside it. */
 export class LedgerStore {
   readonly #partition: Partition;
+  readonly #what: string;
   #changing: Promise<unknown> = Promise.resolve();
 
   constructor(partition: Partition) {
     this.#partition = partition;
+    this.#what = `The ledger of queue ${quote(partition.queue.name)}`;
   }
 
   async read(options: ReadOptions): Promise<LedgerSnapshot & { writtenAt: number }> {
     const { queue, paths } = this.#partition;
     const node = await queue.context.zookeeper.get(paths.ledger, options);
     if (!node) return queue.missing(paths.ledger, options);
-    const ledger = decodeLedger(node.data, `The ledger of queue ${quote(queue.name)}`);
+    const ledger = decodeLedger(node.data, this.#what);
     return { ledger, version: node.stat.version, writtenAt: node.stat.mtime };
   }
 

@@ -1,4 +1,3 @@
-import { hasCode } from '../../errors.ts';
 import type { Payloads } from '../../payloads/index.ts';
 import type { Wait } from '../../wait.ts';
 import { groupKey } from '../layout.ts';
@@ -46,15 +45,27 @@ export function entryFor(segment: Segment, masked: number[], at: number, setting
   };
 }
 
-/** The messages that count. If the segment is missing or damaged, each has a stand-in that says so. */
 export async function readEntry(entry: Entry, payloads: Payloads, key: string, wait: Wait): Promise<StoredMessage[]> {
-  const { segment, count, inline, masked = [], at } = entry;
+  return messagesOf(entry, await fetchSegment(entry, payloads, key, wait));
+}
+
+/** The bytes of an entry's segment, unless S3 has lost them. */
+export async function fetchSegment(
+  { inline }: Entry,
+  payloads: Payloads,
+  key: string,
+  wait: Wait,
+): Promise<Buffer | undefined> {
   const bytes = inline === undefined ? await payloads.get(key, wait) : Buffer.from(inline, 'base64');
+  return bytes && unpooled(bytes);
+}
+
+/** The messages that count. If the segment is missing or damaged, each has a stand-in that says so. */
+export function messagesOf({ segment, count, masked = [], at }: Entry, bytes: Buffer | undefined): StoredMessage[] {
   try {
-    if (bytes) return unmasked(decodeSegment(segment, unpooled(bytes)), masked);
-  } catch (error) {
-    // This release wrote or could read the entry, so a segment that claims a newer format is damaged too.
-    if (!hasCode(error, 'CORRUPT_PAYLOAD', 'UNSUPPORTED_FORMAT')) throw error;
+    if (bytes) return unmasked(decodeSegment(segment, bytes), masked);
+  } catch {
+    // This release wrote or could read the entry, so even a segment that claims a newer format is damaged.
   }
   const lost = Array.from({ length: count + masked.length }, (_, index) => lostMessage(messageId(segment, index), at));
   return unmasked(lost, masked);

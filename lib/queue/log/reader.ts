@@ -1,44 +1,28 @@
-import { LRUCache } from 'lru-cache';
-import type { Context } from '../../context.ts';
 import type { Wait } from '../../wait.ts';
-import { groupKey } from '../layout.ts';
 import { bucketStart } from './bucket.ts';
-import { readEntry } from './entry.ts';
+import { type CachedSegment, SegmentCache } from './cache.ts';
+import { fetchSegment } from './entry.ts';
 import type { Log } from './log.ts';
 import { lostMessage, messageId, type StoredMessage } from './segment.ts';
 import { type Span, Spans } from './spans.ts';
 
-/** For all the queues of a connection. */
-const CACHE_BYTES = 48 * 1024 * 1024;
 const PREFETCH_BYTES = 8 * 1024 * 1024;
 const PREFETCH_SEGMENTS = 64;
-/** Roughly what a decoded message holds beside its bytes. */
-const MESSAGE_BYTES = 400;
-
-interface Loaded {
-  messages: StoredMessage[];
-  /** Their groups' keys, worked out when first asked for. */
-  groups?: (string | null)[];
-}
-
-const caches = new WeakMap<Context, LRUCache<string, Loaded>>();
 
 /** Reads a log's messages by offset. */
 export class LogReader {
   readonly spans: Spans;
   readonly #log: Log;
-  readonly #cache: LRUCache<string, Loaded>;
-  readonly #loading = new Map<string, Promise<Loaded>>();
+  readonly #cache: SegmentCache;
+  readonly #loading = new Map<string, Promise<CachedSegment>>();
   /** The last offsets found to have no entry. */
   #gap: Span | undefined;
   #prefetchedFrom: Span | undefined;
 
   constructor(log: Log) {
-    const { context } = log.queue;
     this.#log = log;
     this.spans = new Spans(log);
-    this.#cache = caches.get(context) ?? new LRUCache({ maxSize: CACHE_BYTES });
-    caches.set(context, this.#cache);
+    this.#cache = new SegmentCache(log.queue.context);
   }
 
   /** The key of the group at an offset: `null` if that can no longer be learnt, `undefined` until `loadGroup`. */
@@ -47,10 +31,7 @@ export class LogReader {
     if (!span?.entry) return this.#gap && this.#gap.start <= offset && offset < this.#gap.end ? null : undefined;
     const { groups, segment } = span.entry;
     if (groups) return groups[groups.length === 1 ? 0 : offset - span.start];
-    const loaded = this.#cache.get(segment);
-    if (!loaded) return undefined;
-    loaded.groups ??= groupsOf(loaded.messages);
-    return loaded.groups[offset - span.start];
+    return this.#cache.get(segment)?.groups[offset - span.start];
   }
 
   async loadGroup(offset: number, wait: Wait): Promise<string | null | undefined> {
@@ -80,9 +61,7 @@ export class LogReader {
       wanted.push({ span, offset });
     }
     const spans = [...new Set(wanted.map(({ span }) => span))];
-    const loaded = new Map(
-      await Promise.all(spans.map(async (span) => [span, span.entry && (await this.#load(span, wait))] as const)),
-    );
+    const loaded = new Map(await Promise.all(spans.map(async (span) => [span, await this.#load(span, wait)] as const)));
     return wanted.map(
       ({ span, offset }) => loaded.get(span)?.messages[offset - span.start] ?? this.#lost(span, offset),
     );
@@ -96,6 +75,11 @@ export class LogReader {
   forget(offset: number): void {
     const entry = this.spans.known(offset)?.entry;
     if (entry) this.#cache.delete(entry.segment);
+  }
+
+  /** Frees the segments that end before an offset. */
+  release(offset: number): void {
+    this.#cache.release(offset);
   }
 
   /** Starts fetching the segments from an offset on. A failure is left for whoever needs the segment to meet again. */
@@ -121,17 +105,14 @@ export class LogReader {
   }
 
   /** Callers share a fetch, so it answers to none of their signals and ends at its deadline. */
-  async #load({ bucket, entry }: Span, { deadline }: Wait): Promise<Loaded> {
-    if (!entry) return { messages: [] };
-    const { segment, bytes, count } = entry;
+  async #load({ bucket, entry, end }: Span, { deadline }: Wait): Promise<CachedSegment | undefined> {
+    if (!entry) return undefined;
+    const { segment } = entry;
     const known = this.#cache.get(segment) ?? this.#loading.get(segment);
     if (known) return known;
     const key = `${this.#log.prefix}${bucket}/${segment}`;
-    const loading = readEntry(entry, this.#log.queue.context.payloads, key, { deadline }).then((messages) => {
-      const loaded = { messages };
-      this.#cache.set(segment, loaded, { size: bytes + count * MESSAGE_BYTES });
-      return loaded;
-    });
+    const fetching = fetchSegment(entry, this.#log.queue.context.payloads, key, { deadline });
+    const loading = fetching.then((bytes) => this.#cache.add(entry, end, bytes));
     this.#loading.set(segment, loading);
     return loading.finally(() => this.#loading.delete(segment));
   }
@@ -141,14 +122,4 @@ export class LogReader {
     const id = messageId(`lost-${partition.index}-${priority}`, offset);
     return lostMessage(id, bucket ? bucketStart(bucket) : queue.record.createdAt);
   }
-}
-
-function groupsOf(messages: StoredMessage[]): (string | null)[] {
-  const keys = new Map<string, string>();
-  return messages.map(({ header: { group } }) => {
-    if (group === undefined) return null;
-    const key = keys.get(group) ?? groupKey(group);
-    keys.set(group, key);
-    return key;
-  });
 }

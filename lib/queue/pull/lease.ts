@@ -103,12 +103,12 @@ class Poll implements Crew {
     return { batches, size: 1, suspects: batches, terms: () => ({ owner: newId(), deadline, pulled: true }) };
   }
 
-  reserve(claims: Claim[]): void {
+  reserve(_lane: Lane, claims: Claim[]): void {
     this.slots.take(claims.length);
     this.#pending += claims.length;
   }
 
-  cancel(claims: Claim[]): void {
+  cancel(_lane: Lane, claims: Claim[]): void {
     this.slots.give(claims.length);
     this.#pending -= claims.length;
   }
@@ -176,6 +176,7 @@ class Poll implements Crew {
         leaseExpiresAt: new Date(deadline),
         attempt: (header.attempts ?? 0) + attempt,
         fencingToken: token,
+        fanIn: header.fanIn,
         bodyUrl: large && (await queue.context.payloads.presignDownload(large.key, url)),
       });
       this.#handBacks.push(handBack);

@@ -8,6 +8,7 @@ import { type Expiry, expire, type Outcome, settle, type Verdict } from '../ledg
 import type { LedgerSnapshot } from '../ledger/store.ts';
 import type { Partition } from '../partition.ts';
 import type { Crew } from './crew.ts';
+import type { Lane } from './lane.ts';
 import type { Scene } from './outlook.ts';
 import { presencePath, proveAbsent, whileAlive } from './presence.ts';
 
@@ -29,12 +30,13 @@ export interface Advance extends Claimed {
  * that in one write. Gives nothing if another wrote first.
  */
 export async function advance(
-  partition: Partition,
+  lane: Lane,
   crew: Crew,
   scene: Scene,
   outcomes: Outcome[],
   room: number,
 ): Promise<Advance | undefined> {
+  const { partition } = lane;
   const { settings, version, record } = partition.queue;
   const { before, present, ends, now } = scene;
   const moment = { now, random: Math.random, afterOutage: crew.afterOutage };
@@ -46,7 +48,7 @@ export async function advance(
   if (!change.changed) return { ...claimed, verdicts, written: undefined, failed: [], expired: false };
 
   let written: LedgerSnapshot | undefined;
-  crew.reserve(claimed.claims);
+  crew.reserve(lane, claimed.claims);
   try {
     const writing = write(partition, crew, before, change, expiries, version);
     // Where others claim too, most of what lies ahead will be theirs, so only a lone worker fetches it.
@@ -54,7 +56,7 @@ export async function advance(
     if (last) partition.log(last.priority).reader.prefetch(last.offsets[0] ?? 0, ends[last.priority] ?? 0);
     written = await writing;
   } finally {
-    if (!written) crew.cancel(claimed.claims);
+    if (!written) crew.cancel(lane, claimed.claims);
   }
   if (!written) return undefined;
   recordExpiries(partition, expiries);

@@ -23,8 +23,8 @@ export interface Crew {
   wants(): boolean;
   demand(batches: number): Demand;
   /** Takes the slots for claims that are being written, and gives them back if the write fails. */
-  reserve(claims: Claim[]): void;
-  cancel(claims: Claim[]): void;
+  reserve(lane: Lane, claims: Claim[]): void;
+  cancel(lane: Lane, claims: Claim[]): void;
   start(lane: Lane, claims: Claim[]): void;
   /** Shows it a ledger in which it may have lost leases. */
   review(lane: Lane, ledger: Ledger): void;

@@ -1,6 +1,6 @@
 import { hasCode } from '../../errors.ts';
 import { sleep } from '../../wait.ts';
-import { nextChange } from '../ledger/ledger.ts';
+import { firstUnfinished, nextChange } from '../ledger/ledger.ts';
 import type { Outcome, Verdict } from '../ledger/settle.ts';
 import type { Partition } from '../partition.ts';
 import type { StoredQueue } from '../stored-queue.ts';
@@ -42,6 +42,7 @@ export class Lane {
   #review = false;
   #foundNothing = false;
   #closing = false;
+  #over = false;
 
   constructor(partition: Partition, crew: Crew) {
     const { queue } = partition;
@@ -75,7 +76,7 @@ export class Lane {
 
   /** Has the next write carry an outcome. If the crew ends first, the verdict is a refusal. */
   report(outcome: Outcome): Promise<Verdict> {
-    if (!this.#crew.alive()) return Promise.resolve('refused');
+    if (this.#over) return Promise.resolve('refused');
     this.ring();
     return new Promise((told) => this.#reports.push({ outcome, told }));
   }
@@ -112,6 +113,7 @@ export class Lane {
       this.#bell.ringIn(this.#line.attention === 'none' ? 3 * REREAD_MS : REREAD_MS);
       await this.#bell.wait();
     }
+    this.#over = true;
     for (const { told } of this.#reports.splice(0)) told('refused');
     for (const part of [this.#bell, this.#outlook, this.#settings]) part.close();
     crew.slots.served(this);
@@ -140,7 +142,7 @@ export class Lane {
     if (scene.shared) crew.review(this, scene.before.ledger);
     const room = this.#room();
     const outcomes = this.#reports.map(({ outcome }) => outcome);
-    const result = await advance(this.partition, crew, scene, outcomes, room);
+    const result = await advance(this, crew, scene, outcomes, room);
     if (!result) return this.#lostRace(performance.now() - began);
 
     this.#losses = 0;
@@ -162,6 +164,9 @@ export class Lane {
   /** Starts what the turn has shown to be due, and sets the bell for what will be. */
   #plan({ before, timers, ends, now }: Scene, { written, failed, loads }: Advance): void {
     const { ledger } = written ?? before;
+    ends.forEach((_, priority) => {
+      this.partition.log(priority).reader.release(firstUnfinished(ledger, priority));
+    });
     const late = this.#line.deputy ? 10 * COURTESY_MS : 0;
     const next = Math.min(
       nextChange(ledger, now),

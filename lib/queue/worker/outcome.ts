@@ -21,8 +21,15 @@ export function isOutage(error: unknown): boolean {
   return hasCode(error, 'UNAVAILABLE', 'UNAUTHORIZED');
 }
 
-export function isDamaged({ fault }: Item): boolean {
+function isDamaged({ fault }: Item): boolean {
   return hasCode(fault, 'CORRUPT_PAYLOAD');
+}
+
+/** What follows a damaged message in its group has to wait for it. */
+export function runnableOf(parts: Item[][]): Item[] {
+  const runnable = parts.map((items) => (items.some(isDamaged) ? items.slice(0, items.findIndex(isDamaged)) : items));
+  // Most claims have one part, and `flat` is slow.
+  return runnable.length === 1 ? (runnable[0] as Item[]) : runnable.flat();
 }
 
 /** A failure does not count if S3 was down, or if what failed the batch was another message's damaged body. */

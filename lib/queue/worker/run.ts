@@ -3,9 +3,10 @@ import { BucketlineError } from '../../errors.ts';
 import { sleep } from '../../wait.ts';
 import type { Claim, Part } from '../ledger/claims.ts';
 import { corruption, isIntact, type StoredMessage } from '../log/segment.ts';
-import { deliveryOf, type Reading, readToDeliver, viewOf } from '../message.ts';
+import { Delivery, type Reading, readToDeliver } from '../message.ts';
+import type { Ending } from './job.ts';
 import type { Lane } from './lane.ts';
-import { fairEnding, finishedOf, type Item, isDamaged, isOutage, outcomeOf } from './outcome.ts';
+import { fairEnding, finishedOf, type Item, isOutage, outcomeOf, runnableOf } from './outcome.ts';
 import type { Shift } from './shift.ts';
 
 /** How long an aborted handler keeps its slot. One that ignores its signal must not stop the worker for good. */
@@ -59,25 +60,27 @@ export class Run implements Reading {
     for (const item of this.#items.flat()) if (item.message.id === id) item.fault = error;
   }
 
+  /** Makes its messages if they are in memory, as they mostly are after a prefetch. Gives whether they are made. */
+  prepare(): boolean {
+    if (this.#items.length > 0) return true;
+    const { partition } = this.lane;
+    const parts = this.claim.parts.map(({ priority, offsets }) => partition.log(priority).reader.cached(offsets));
+    if (parts.every((messages) => messages?.every(isIntact))) this.#items = this.#itemsOf(parts as StoredMessage[][]);
+    return this.#items.length > 0;
+  }
+
   async execute(): Promise<void> {
-    const { parts } = this.claim;
-    this.#items = ((await (this.#inMemory() ?? this.#fetch())) ?? []).map((messages, index) => {
-      const { priority, attempt } = parts[index] as Part;
-      return messages.map((stored, place) => this.#item(stored, priority, place === 0 ? attempt : 1));
-    });
-    // What follows a damaged message in its group has to wait for it.
-    const runnable: Item[] = [];
-    for (const items of this.#items) {
-      const damaged = items.findIndex(isDamaged);
-      runnable.push(...(damaged === -1 ? items : items.slice(0, damaged)));
-    }
+    // Also keeps a handler from running inside its lane's turn.
+    await (this.prepare() || this.#fetch());
+    const runnable = runnableOf(this.#items);
     this.started =
       runnable.length > 0 && this.#shift.alive() && this.#shift.wants() && !this.#aborted && this.#timeToStart() > 0;
     if (this.started) await this.#handle(runnable);
     else this.#shift.vacate(this);
 
     this.holding = false;
-    for (const report of parts.map((part, index) => this.#report(part, this.#items[index] ?? []))) await report;
+    const reports = this.claim.parts.map((part, index) => this.#report(part, this.#items[index] ?? []));
+    for (const report of reports) await report;
   }
 
   /** How much later the handler could start and still have all its time within the lease. */
@@ -87,15 +90,8 @@ export class Run implements Reading {
     return Math.max(0, this.claim.deadline - (settings.handlerTimeoutMs ?? Infinity) - REPORT_MS - clock.earliest());
   }
 
-  /** After a prefetch, which is the usual case, there is nothing to wait for. */
-  #inMemory(): StoredMessage[][] | undefined {
-    const { partition } = this.lane;
-    const parts = this.claim.parts.map(({ priority, offsets }) => partition.log(priority).reader.cached(offsets));
-    return parts.every((messages) => messages?.every(isIntact)) ? (parts as StoredMessage[][]) : undefined;
-  }
-
-  /** Nothing, if a store is down: that is not the messages' fault, and they go back. */
-  async #fetch(): Promise<StoredMessage[][] | undefined> {
+  /** If a store is down there are no items: that is not the messages' fault, and they go back. */
+  async #fetch(): Promise<void> {
     const { partition } = this.lane;
     const wait = partition.queue.wait();
     const reads = this.claim.parts.map(({ priority, offsets }) =>
@@ -105,7 +101,7 @@ export class Run implements Reading {
     const timer = this.claim.deadline > 0 ? setTimeout(() => this.abort(leaseLost()), this.#timeToStart()) : undefined;
     const parts = await this.#unlessAborted(Promise.all(reads).catch((error: unknown) => void this.lane.rest(error)));
     clearTimeout(timer);
-    return parts;
+    this.#items = this.#itemsOf(parts ?? []);
   }
 
   #unlessAborted<T>(work: Promise<T>): Promise<T | undefined> {
@@ -116,11 +112,16 @@ export class Run implements Reading {
     });
   }
 
-  #item(stored: StoredMessage, priority: number, attempt: number): Item {
-    const view = viewOf(this.lane.partition.queue, priority, stored, this);
-    const message = deliveryOf(view, (stored.header.attempts ?? 0) + attempt, this.claim.token, this);
-    const fault = isIntact(stored) ? undefined : corruption(stored.header);
-    return { stored, message, fault, ending: fault && { error: fault } };
+  #itemsOf(parts: StoredMessage[][]): Item[][] {
+    const { queue } = this.lane.partition;
+    return parts.map((messages, index) => {
+      const { priority, attempt } = this.claim.parts[index] as Part;
+      return messages.map((stored, place) => {
+        const message = new Delivery(queue, priority, stored, place === 0 ? attempt : 1, this.claim.token, this);
+        const fault = isIntact(stored) ? undefined : corruption(stored.header);
+        return { stored, message, fault, ending: fault && { error: fault } };
+      });
+    });
   }
 
   async #handle(items: Item[]): Promise<void> {
@@ -141,10 +142,10 @@ export class Run implements Reading {
       void Promise.race([handling, woundDown]).then(() => this.#shift.vacate(this));
       return;
     }
-    const faults = items.map(({ fault }) => fault).filter((fault) => fault !== undefined);
-    for (const [index, item] of items.entries()) {
-      item.ending = fairEnding(item, endings[index] ?? { result: undefined }, faults);
-    }
+    const faults = items.filter(({ fault }) => fault).map(({ fault }) => fault as Error);
+    items.forEach((item, index) => {
+      item.ending = fairEnding(item, endings[index] as Ending, faults);
+    });
     if (faults.some(isOutage) && items.some(({ ending }) => !ending)) this.lane.rest(faults.find(isOutage));
     if (items.some(({ stored }) => stored.header.fanIn)) {
       for (const item of this.#items.flatMap(finishedOf)) await this.#arrive(item);

@@ -23,12 +23,15 @@ export class Shift implements Crew {
   readonly runner: Runner;
   readonly #queue: StoredQueue;
   readonly #lanes: Lane[];
-  readonly #runs = new Set<Run>();
+  /** Those whose claims are being written. */
+  readonly #reserved = new Map<Lane, Run[]>();
   readonly #controller = new AbortController();
   readonly #startedAt = performance.now();
   /** A suspect is claimed or running. Two never run together, so the next death names the guilty one. */
   #suspect = false;
-  #reserved = 0;
+  /** All that hold leases, and some that have ended. A busy `Set` would keep dead runs alive until a full collection. */
+  #runs: Run[] = [];
+  #running = 0;
   #closed = false;
   #evicted = false;
 
@@ -54,7 +57,7 @@ export class Shift implements Crew {
   }
 
   get quiet(): boolean {
-    return !this.#evicted && this.#runs.size + this.#reserved === 0 && this.#lanes.every((lane) => lane.quiet);
+    return !this.#evicted && this.#running + this.#reserved.size === 0 && this.#lanes.every((lane) => lane.quiet);
   }
 
   /** Returns when the session is lost, or when the worker has stopped and all is handed back. */
@@ -105,29 +108,35 @@ export class Shift implements Crew {
     return { batches, size: this.runner.job.maxMessages, suspects: this.#suspect ? 0 : 1, terms: () => terms };
   }
 
-  reserve(claims: Claim[]): void {
+  reserve(lane: Lane, claims: Claim[]): void {
+    if (claims.length === 0) return;
     this.slots.take(claims.length);
-    this.#reserved += claims.length;
     if (claims.some(({ suspect }) => suspect)) this.#suspect = true;
+    const runs = claims.map((claim) => new Run(this, lane, claim));
+    this.#reserved.set(lane, runs);
+    // By then the write is on its way, and there is nothing else to do until it is answered.
+    setImmediate(() => {
+      if (this.#reserved.get(lane) === runs) for (const run of runs) run.prepare();
+    });
   }
 
-  cancel(claims: Claim[]): void {
-    this.#reserved -= claims.length;
-    for (const claim of claims) this.#free(claim);
+  cancel(lane: Lane): void {
+    for (const { claim } of this.#reserved.get(lane) ?? []) this.#free(claim);
+    this.#reserved.delete(lane);
   }
 
-  start(lane: Lane, claims: Claim[]): void {
-    this.#reserved -= claims.length;
-    for (const claim of claims) {
-      const run = new Run(this, lane, claim);
-      this.#runs.add(run);
-      if (this.signal.aborted || !this.wants()) run.abort(leaseLost());
-      void run.execute().then(() => {
-        this.#runs.delete(run);
-        this.turned();
-      });
+  start(lane: Lane): void {
+    const runs = this.#reserved.get(lane);
+    if (!runs) return;
+    this.#reserved.delete(lane);
+    this.#runs = this.#runs.filter((run) => run.holding).concat(runs);
+    this.#running += runs.length;
+    const tooLate = this.signal.aborted || !this.wants();
+    for (const run of runs) {
+      if (tooLate) run.abort(leaseLost());
+      void run.execute().then(this.#ended);
     }
-    if (claims.length > 0 && this.slots.full) for (const other of this.#lanes) other.slotsFilled();
+    if (this.slots.full) for (const other of this.#lanes) other.slotsFilled();
   }
 
   vacate({ claim, lane }: Run): void {
@@ -138,9 +147,8 @@ export class Shift implements Crew {
   }
 
   review(lane: Lane, { lags }: Ledger): void {
-    const tokens = new Map(
-      lags.flatMap((lag) => (lag.lease?.owner === this.id ? [[lagName(lag), lag.lease.token]] : [])),
-    );
+    const held = lags.filter(({ lease }) => lease?.owner === this.id);
+    const tokens = new Map(held.map((lag) => [lagName(lag), lag.lease?.token]));
     for (const run of this.#runs) {
       const { token, parts } = run.claim;
       if (run.lane === lane && run.holding && parts.some((part) => tokens.get(lagName(part)) !== token)) {
@@ -150,7 +158,7 @@ export class Shift implements Crew {
   }
 
   turned(): void {
-    if (this.#runs.size + this.#reserved > 0) return;
+    if (this.#running + this.#reserved.size > 0) return;
     if (this.wants()) this.runner.idled();
     else if (!this.#closed) {
       this.#closed = true;
@@ -161,6 +169,11 @@ export class Shift implements Crew {
   trouble(error: unknown): void {
     if (this.#queue.deleted || (this.alive() && !this.signal.aborted)) this.runner.trouble(error);
   }
+
+  readonly #ended = (): void => {
+    if (--this.#running === 0) this.#runs = [];
+    this.turned();
+  };
 
   #free({ suspect }: Claim): void {
     this.slots.give(1);

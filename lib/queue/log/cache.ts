@@ -1,0 +1,88 @@
+import { LRUCache } from 'lru-cache';
+import type { Context } from '../../context.ts';
+import { groupKey } from '../layout.ts';
+import { type Entry, messagesOf } from './entry.ts';
+import type { StoredMessage } from './segment.ts';
+
+/** For all the queues of a connection. */
+const CACHE_BYTES = 48 * 1024 * 1024;
+/** Roughly what a decoded message holds beside its bytes. */
+const MESSAGE_BYTES = 400;
+
+/** It is decoded on first use: messages made long before they are needed cost the garbage collector dearly. */
+export class CachedSegment {
+  readonly #entry: Entry;
+  readonly #bytes: Buffer | undefined;
+  #messages: StoredMessage[] | undefined;
+  #groups: (string | null)[] | undefined;
+
+  constructor(entry: Entry, bytes: Buffer | undefined) {
+    this.#entry = entry;
+    this.#bytes = bytes;
+  }
+
+  get messages(): StoredMessage[] {
+    this.#messages ??= messagesOf(this.#entry, this.#bytes);
+    return this.#messages;
+  }
+
+  /** The key of each message's group, or `null` where that is lost. */
+  get groups(): (string | null)[] {
+    this.#groups ??= groupsOf(this.messages);
+    return this.#groups;
+  }
+}
+
+type Shared = LRUCache<string, { segment: CachedSegment; ends: Map<string, number> }>;
+
+const caches = new WeakMap<Context, Shared>();
+
+/** One log's share of its connection's cache. */
+export class SegmentCache {
+  readonly #shared: Shared;
+  /** For each of its segments, the offset at which it ends. */
+  readonly #ends = new Map<string, number>();
+
+  constructor(context: Context) {
+    this.#shared =
+      caches.get(context) ?? new LRUCache({ maxSize: CACHE_BYTES, dispose: ({ ends }, id) => ends.delete(id) });
+    caches.set(context, this.#shared);
+  }
+
+  has(id: string): boolean {
+    return this.#shared.has(id);
+  }
+
+  get(id: string): CachedSegment | undefined {
+    return this.#shared.get(id)?.segment;
+  }
+
+  add(entry: Entry, end: number, bytes: Buffer | undefined): CachedSegment {
+    const segment = new CachedSegment(entry, bytes);
+    this.#shared.set(entry.segment, { segment, ends: this.#ends }, { size: entry.bytes + entry.count * MESSAGE_BYTES });
+    this.#ends.set(entry.segment, end);
+    return segment;
+  }
+
+  delete(id: string): void {
+    this.#shared.delete(id);
+  }
+
+  /** Frees the segments that end before an offset. They were mostly added in order, and a straggler goes later. */
+  release(offset: number): void {
+    for (const [id, end] of this.#ends) {
+      if (end > offset) return;
+      this.delete(id);
+    }
+  }
+}
+
+function groupsOf(messages: StoredMessage[]): (string | null)[] {
+  const keys = new Map<string, string>();
+  return messages.map(({ header: { group } }) => {
+    if (group === undefined) return null;
+    const key = keys.get(group) ?? groupKey(group);
+    keys.set(group, key);
+    return key;
+  });
+}
