@@ -27,7 +27,7 @@ const CASES = {
 
 const options = new Command('npm run bench --')
   .addOption(new Option('--only <cases...>', 'the cases to run').choices(Object.keys(CASES)))
-  .option('--rounds <n>', 'samples of each contender, after one to warm up', Number, 3)
+  .option('--rounds <n>', 'samples of each contender, after one to warm up', Number, 5)
   .option('--tiny', 'a quick pass that only shows that the benchmark works')
   .option('--chart <file>', 'where to write the chart of drain rate against backlog, as SVG')
   .parse()

@@ -16,12 +16,12 @@ export function draining(tracked, backlog, count, options) {
 }
 
 export async function parallel(bench) {
-  const count = bench.size(15_000, 300);
+  const count = (name) => bench.size(name === 'bucketline' ? 75_000 : 15_000, 300);
   const queues = await bench.queues(['bucketline', 'BullMQ', 'pg-boss'], { ordering: 'none' });
   const options = { concurrency: 100 };
   const results = await alternate(
     bench.rounds,
-    mapValues(queues, (tracked) => draining(tracked, count, count, options)),
+    mapValues(queues, (tracked, name) => draining(tracked, count(name), count(name), options)),
   );
   const targets = [
     ['BullMQ', 5],
@@ -32,7 +32,7 @@ export async function parallel(bench) {
     'a second',
     results,
     targets,
-    await costOf(bench, queues.bucketline, count, options),
+    await costOf(bench, queues.bucketline, count('bucketline'), options),
   );
   for (const tracked of Object.values(queues)) await tracked.verify(options);
 }
@@ -111,10 +111,17 @@ export async function slowS3(bench) {
   for (const side of Object.values(sides)) await side.close();
 }
 
+/** Workers with a connection each stand for as many machines: each has to fetch every segment that it takes from. */
 export async function fleet(bench) {
-  const [workers, jobMs, count] = [bench.size(128, 8), 100, bench.size(6400, 80)];
+  const workers = bench.size(128, 8);
+  await fleetOn(bench, workers, 1, `${workers} workers on 100 ms jobs, 8 partitions, one connection`);
+  await fleetOn(bench, workers, workers, 'The same, with a connection each');
+}
+
+async function fleetOn(bench, workers, connectionCount, title) {
+  const [jobMs, count] = [100, bench.size(6400, 80)];
   const { bucketline: tracked } = await bench.queues(['bucketline'], { ordering: 'none', partitions: 8 });
-  const connections = await Promise.all(range(workers).map(() => bucketline({ root: bench.root })));
+  const connections = await Promise.all(range(connectionCount).map(() => bucketline({ root: bench.root })));
   const seen = new Set();
   let onJob;
   const handler = async (message) => {
@@ -130,7 +137,8 @@ export async function fleet(bench) {
     });
   };
   await tracked.fill((bench.rounds + 2) * count);
-  for (const { line } of connections) line.queue(tracked.queue.name).consume(handler);
+  for (const index of range(workers))
+    connections[index % connectionCount].line.queue(tracked.queue.name).consume(handler);
   let start = await finished(count / 2);
   const sample = async () => {
     const [from, to] = [start, await finished(count)];
@@ -141,7 +149,7 @@ export async function fleet(bench) {
   await finished(count / 2);
   assert.equal(seen.size, tracked.sent);
   await Promise.all(connections.map(({ close }) => close()));
-  bench.report(`${workers} workers on 100 ms jobs, 8 partitions`, 'a second', results, [['ideal', 0.9]]);
+  bench.report(title, 'a second', results, [['ideal', 0.9]]);
 }
 
 async function fillSingly(tracked, count) {

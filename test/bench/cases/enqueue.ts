@@ -2,9 +2,9 @@ import assert from 'node:assert/strict';
 import { alternate, bodyOf, mapValues, numberOf, quantile, range, rateOf, summarise, timeOf } from '../measure.ts';
 
 export async function concurrent(bench) {
-  const count = bench.size(64 * 150, 64 * 2);
   const queues = await bench.queues(['bucketline', 'BullMQ', 'pg-boss', 'recipe']);
-  const sample = (tracked) => () => {
+  const sample = (tracked, name) => () => {
+    const count = 64 * bench.size(name === 'pg-boss' ? 100 : 400, 2);
     const producer = async () => {
       for (const _ of range(count / 64)) await tracked.queue.enqueue(tracked.next());
     };
@@ -17,12 +17,12 @@ export async function concurrent(bench) {
 }
 
 export async function batches(bench) {
-  const count = bench.size(15_000, 1000);
+  const count = (name) => bench.size(name === 'bucketline' ? 75_000 : 15_000, 1000);
   const queues = await bench.queues(['bucketline', 'BullMQ', 'pg-boss']);
   const cost = bench.meter();
   const results = await alternate(
     bench.rounds,
-    mapValues(queues, (tracked) => () => rateOf(count, () => tracked.fill(count))),
+    mapValues(queues, (tracked, name) => () => rateOf(count(name), () => tracked.fill(count(name)))),
   );
   const targets = [
     ['BullMQ', 5],
@@ -33,7 +33,7 @@ export async function batches(bench) {
 }
 
 export async function serial(bench) {
-  const count = bench.size(400, 10);
+  const count = bench.size(1500, 10);
   const { zookeeper, payloads } = bench.systems.bucketline;
   const queues = await bench.queues(['bucketline', 'BullMQ']);
   const inline = await bench.queues(['bucketline'], { inlineBytes: 4096 });
