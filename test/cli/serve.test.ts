@@ -1,24 +1,21 @@
 import { randomBytes } from 'node:crypto';
-import { once } from 'node:events';
-import { createServer, type ServerResponse } from 'node:http';
-import type { AddressInfo } from 'node:net';
+import type { ServerResponse } from 'node:http';
 import { text } from 'node:stream/consumers';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, test } from 'vitest';
+import { listen, newSecret } from '../delivery/target.ts';
 import { testCli } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';
 
 const SECRETS = {
   BUCKETLINE_ADMIN_TOKEN: randomBytes(32).toString('hex'),
-  BUCKETLINE_SIGNING_SECRET: `whsec_${randomBytes(32).toString('base64')}`,
+  BUCKETLINE_SIGNING_SECRET: newSecret(),
 };
 
 /** A target that answers only when the test does. */
 async function startTarget() {
   const held: { body: string; response: ServerResponse }[] = [];
-  const server = createServer(async (request, response) => held.push({ body: await text(request), response }));
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  onTestFinished(() => void server.close());
-  return { held, port: (server.address() as AddressInfo).port };
+  const { port } = await listen(async (request, response) => held.push({ body: await text(request), response }));
+  return { held, port };
 }
 
 test('serve takes a message with a token, delivers it, sweeps, and lets a delivery end before it stops', async () => {

@@ -1,6 +1,4 @@
 import { randomBytes } from 'node:crypto';
-import { once } from 'node:events';
-import { createServer } from 'node:http';
 import { buffer } from 'node:stream/consumers';
 import { Ajv2020 } from 'ajv/dist/2020.js';
 import addFormats from 'ajv-formats';
@@ -9,6 +7,7 @@ import { ROUTES } from '../../lib/http/api.ts';
 import { openApiDocument } from '../../lib/http/openapi.ts';
 import { listen } from '../../lib/http/server.ts';
 import { silent } from '../../lib/logger.ts';
+import { listen as listenPlainly } from '../delivery/target.ts';
 import { testLine } from '../harness/line.ts';
 
 export const ADMIN = randomBytes(24).toString('hex');
@@ -91,13 +90,7 @@ export async function received(queue) {
 }
 
 export async function testServer(listener) {
-  const server = createServer(listener);
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  onTestFinished(() => {
-    server.closeAllConnections();
-    server.close();
-  });
-  return `http://127.0.0.1:${server.address().port}`;
+  return new URL((await listenPlainly(listener)).url).origin;
 }
 
 /** Passes requests on to the API, and cuts the connection in place of each answer that `cuts` picks. */

@@ -45,7 +45,7 @@ test('the manual lists every route', async () => {
   expect(requests.filter((request) => !manual.includes(request))).toEqual([]);
 });
 
-test("the enqueue function's bundle holds only the routes that it serves", async () => {
+test("the enqueue function's bundle holds only the routes that it serves, and starts without pino", async () => {
   const options = { bundle: true, write: false, metafile: true, platform: 'node', packages: 'external', format: 'esm' };
   const { metafile } = await build({ entryPoints: ['functions/enqueue.ts'], ...options });
   const files = Object.keys(metafile.inputs);
@@ -54,4 +54,6 @@ test("the enqueue function's bundle holds only the routes that it serves", async
     'lib/http/routes/webhooks.ts',
   ]);
   expect(files.filter((file) => /openapi|dashboard|http\/server|lib\/cli\//.test(file))).toEqual([]);
+  const imports = Object.values(metafile.inputs).flatMap((input) => input.imports);
+  expect(imports.filter(({ path }) => path === 'pino').map(({ kind }) => kind)).toEqual(['dynamic-import']);
 });
