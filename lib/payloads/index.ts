@@ -81,22 +81,14 @@ export class Payloads {
   }
 
   /** Pages in the order of their keys. Without a deadline, each page gets the default one. */
-  async *list(prefix: string, wait: Wait & { folders?: boolean } = {}): AsyncIterable<Listing> {
-    const input = { Bucket: this.bucket, Prefix: prefix, Delimiter: wait.folders ? '/' : undefined };
+  async *list(prefix: string, wait: Wait = {}): AsyncIterable<Listing> {
+    const input = { Bucket: this.bucket, Prefix: prefix };
     let ContinuationToken: string | undefined;
     do {
       const page = await this.#s3.call(wait, ({ request }) =>
         this.#s3.client.send(new ListObjectsV2Command({ ...input, ContinuationToken }), request('list')),
       );
-      yield {
-        objects: (page.Contents ?? []).map(({ Key = '', Size = 0, LastModified }) => ({
-          key: Key,
-          size: Size,
-          // An object of unknown age must not look old enough to delete.
-          modifiedAt: LastModified?.getTime() ?? Date.now(),
-        })),
-        folders: (page.CommonPrefixes ?? []).flatMap(({ Prefix }) => Prefix ?? []),
-      };
+      yield { objects: (page.Contents ?? []).map(({ Key = '', Size = 0 }) => ({ key: Key, size: Size })) };
       ContinuationToken = page.NextContinuationToken;
     } while (ContinuationToken);
   }
@@ -124,7 +116,7 @@ export class Payloads {
       );
     }
     let deleted = 0;
-    for await (const { objects } of this.list(prefix, { deadline: wait.deadline, signal: wait.signal })) {
+    for await (const { objects } of this.list(prefix, wait)) {
       const keys = objects.map(({ key }) => key);
       await this.delete(keys, wait);
       deleted += keys.length;

@@ -9,7 +9,5 @@ export interface StoredBody {
 }
 
 export interface Listing {
-  objects: { key: string; size: number; modifiedAt: number }[];
-  /** With `folders`, the common prefixes one level down, each ending in a slash. */
-  folders: string[];
+  objects: { key: string; size: number }[];
 }

@@ -47,7 +47,7 @@ test('puts, listings and deletes that race in deep folders neither fail nor lose
   );
   // A retry would hide a server error.
   expect(payloads.counters.put + payloads.counters.list + payloads.counters.delete - before).toBe(8 * 8 * 3);
-  expect(await collect(payloads.list('race/', { folders: true }))).toEqual([{ objects: [], folders: [] }]);
+  expect(await collect(payloads.list('race/'))).toEqual([{ objects: [] }]);
 });
 
 test('pages give every key once, in order', async () => {

@@ -14,5 +14,5 @@ test('a folder of several full pages is listed in order and deleted whole', asyn
   expect(pages.map(({ objects }) => objects.length)).toEqual([1000, 1000, 3]);
   expect(pages.flatMap(({ objects }) => objects.map(({ key }) => key))).toEqual(keys.toSorted());
   expect(await payloads.deletePrefix(folder)).toBe(keys.length);
-  expect(await collect(payloads.list(folder, { folders: true }))).toEqual([{ objects: [], folders: [] }]);
+  expect(await collect(payloads.list(folder))).toEqual([{ objects: [] }]);
 }, 180_000);

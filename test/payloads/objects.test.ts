@@ -73,12 +73,6 @@ test('listings and deletions span several pages, and keep to their folder', asyn
   const pages = await collect(payloads.list(`${folder}many/`));
   expect(pages.length).toBe(3);
   expect(pages.flatMap(({ objects }) => objects.map(({ key }) => key))).toEqual(keys.toSorted());
-  expect(await collect(payloads.list(folder, { folders: true }))).toEqual([
-    {
-      objects: [{ key: `${folder}top`, size: 1, modifiedAt: expect.closeTo(Date.now(), -6) }],
-      folders: [`${folder}many-more/`, `${folder}many/`],
-    },
-  ]);
 
   expect(await payloads.deletePrefix(`${folder}many/`)).toBe(11);
   await payloads.delete([...Array.from({ length: 1000 }, (_, n) => `${folder}gone-${n}`), `${folder}top`]);
