@@ -66,7 +66,7 @@ async function store(queue: StoredQueue, source: Source, draft: Draft, feed: Fee
     const facts = await (prompt ? putWhole(queue, key, source, draft) : putInParts(queue, key, source, draft, feed));
     return { ...facts, body: NO_BYTES, object };
   } catch (error) {
-    void queue.objects.abandon([object]);
+    void queue.objects.abandonWrite(object);
     throw error;
   }
 }
