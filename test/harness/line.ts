@@ -2,8 +2,9 @@ import { randomUUID } from 'node:crypto';
 import { onTestFinished, vi } from 'vitest';
 import { connect } from '../../lib/index.ts';
 
+/** With no shared parent, which a connection with a password would close to the rest if it came first. */
 export function testRoot() {
-  return `/test/${randomUUID()}`;
+  return `/test-${randomUUID()}`;
 }
 
 /** A connection that is closed after the test. It has a root of its own, unless it is given another's. */
