@@ -1,4 +1,5 @@
 import { BucketlineError, messageOf } from '../../errors.ts';
+import { refuseLoss } from '../../json.ts';
 import type { Named } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
 import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from './types.ts';
@@ -92,13 +93,10 @@ export function asResult(value: unknown): unknown {
   if (value === undefined) return undefined;
   let [json, values] = ['', 0];
   try {
-    json = JSON.stringify(value, (_, part: unknown) => {
+    json = JSON.stringify(value, (name, part: unknown) => {
       // Each value takes a byte at least, so a huge result need not be walked to its end.
       if (part !== undefined && ++values > LIMITS.resultBytes) return undefined;
-      const kind = Object.prototype.toString.call(part).slice(8, -1);
-      if (typeof part === 'number' && !Number.isFinite(part)) throw new Error(`it holds ${part}`);
-      if (!/^(Object|Array|String|Number|Boolean|Null|Undefined)$/.test(kind)) throw new Error(`it holds a ${kind}`);
-      return part;
+      return refuseLoss(name, part);
     });
   } catch (error) {
     const why = messageOf(error).split('\n')[0]?.slice(0, 200);

@@ -1,4 +1,5 @@
 import { messageOf } from '../../errors.ts';
+import { refuseLoss } from '../../json.ts';
 import { invalid } from './errors.ts';
 import type { Body } from './types.ts';
 
@@ -39,14 +40,6 @@ export function toJson(value: unknown, refusal: string): string {
   } catch (error) {
     throw invalid(`${refusal}: ${messageOf(error)}.`);
   }
-}
-
-/** JSON would quietly turn these into `{}` or `null`. */
-function refuseLoss(_name: string, value: unknown): unknown {
-  if (typeof value === 'number' && !Number.isFinite(value)) throw new Error(`it holds ${value}`);
-  const hollow = [Promise, Map, Set, ArrayBuffer, Blob, Request, Response].find((kind) => value instanceof kind);
-  if (hollow) throw new Error(`it holds a ${hollow.name}`);
-  return value;
 }
 
 /** How many bytes may be the arguments of one call. */

@@ -1,5 +1,6 @@
 import { BucketlineError, messageOf } from '../../errors.ts';
 import { parseInput } from '../../input.ts';
+import { refuseLoss } from '../../json.ts';
 import { LIMITS } from '../limits.ts';
 import { type EnqueueOptions, enqueueOptionsSchema } from '../options.ts';
 
@@ -72,19 +73,10 @@ function jsonOf(body: unknown): string {
   try {
     json = JSON.stringify(body, refuseLoss);
   } catch (cause) {
-    throw invalid(`The body is not a JSON value: ${messageOf(cause)}`, cause);
+    throw invalid(`The body is not a JSON value: ${messageOf(cause)}.`, cause);
   }
   if (json === undefined) throw invalid(`A body is bytes, a string, a stream or a JSON value, not ${typeof body}.`);
   return json;
-}
-
-/** JSON would quietly turn these into `{}` or `null`. */
-function refuseLoss(_key: string, value: unknown): unknown {
-  if (typeof value === 'number' && !Number.isFinite(value)) throw new Error(`it holds ${value}.`);
-  if (value instanceof Map || value instanceof Set || value instanceof Promise || value instanceof ArrayBuffer) {
-    throw new Error(`it holds a ${value.constructor.name}.`);
-  }
-  return value;
 }
 
 function invalid(message: string, cause?: unknown): BucketlineError {

@@ -68,6 +68,8 @@ test('what the rules refuse gets INVALID_INPUT and the rule, and stores nothing'
     [Readable.from(['\ud83d', '\ude00']), /surrogate/],
     [Readable.from([{}]), /bytes or strings/],
     [{ a: new Map() }, /Map/],
+    [{ a: [new Error('lost')] }, /Error/],
+    [{ a: new Blob(['lost']) }, /Blob/],
     [[Number.NaN], /NaN/],
     [1n, /BigInt/],
   ]) {
