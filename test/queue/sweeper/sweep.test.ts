@@ -4,12 +4,14 @@ import { contextOf } from '../../../lib/line.ts';
 import { testLine, until } from '../../harness/line.ts';
 import { dieAt } from '../../harness/mortal.ts';
 import {
+  codeOf,
   DAY,
   drained,
   HOUR,
   isAppend,
   large,
   listed,
+  lowerLimits,
   numbers,
   objectKeys,
   oneByOne,
@@ -93,6 +95,36 @@ test('the segment of a producer that died before its commit goes with its bucket
   expect(await objectKeys(other)).toHaveLength(2);
   expect(await drained(direct)).toEqual(['kept']);
   await until(async () => (await other.sweep()) && (await objectKeys(other)).length === 0);
+});
+
+test.each([
+  ["a timer's segment", 'x', { delayMs: DAY }],
+  ['a large body', large('x'), {}],
+])('%s that lands after its producer has given up and a sweep has come is deleted', async (_, body, options) => {
+  const { s3, line, queue, other, travelTo } = await proxied();
+  let land: () => Promise<number>;
+  const stop = s3.onRequest((_, forward) => {
+    stop();
+    land = forward;
+    return { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
+  });
+  expect(await codeOf(queue.enqueue(body, options))).toBe('UNAUTHORIZED');
+  await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
+  await other.sweep();
+  expect(await land()).toBe(200);
+  await travelTo(Date.now() + HOUR / 2);
+  await line.sweep();
+  expect([await objectKeys(other), await pathsOf(other, /\/objects\//)]).toEqual([[], []]);
+});
+
+test('writes that have failed leave their room to new ones', async () => {
+  lowerLimits({ uploads: 2 });
+  const { s3, queue, other } = await proxied();
+  s3.fail(403);
+  for (const _ of numbers(2)) expect(await codeOf(queue.enqueue('x', { delayMs: DAY }))).toBe('UNAUTHORIZED');
+  await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
+  s3.up();
+  expect(await codeOf(queue.enqueue('x', { delayMs: DAY }))).toBe('no error');
 });
 
 test('a segment whose bucket is sealed and deleted during its upload is written again', async () => {
