@@ -1,8 +1,8 @@
+import { Bell, REREAD_MS } from '../bell.ts';
 import type { Context } from '../context.ts';
 import { within } from '../wait.ts';
 import { QUEUES } from './layout.ts';
-import { Bell } from './worker/bell.ts';
-import { REREAD_MS, Watched } from './worker/watched.ts';
+import { Watched } from './worker/watched.ts';
 
 const AFTER_ERROR_MS = 1000;
 

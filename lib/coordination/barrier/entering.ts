@@ -2,10 +2,10 @@ import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
 import { decodeRecord, encodeRecord } from '../../record.ts';
 import type { Op, Session, ZooKeeper } from '../../zookeeper/index.ts';
-import { Bell } from '../bell.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
 import { countTimeout, randomId } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
+import { Lookout } from '../lookout.ts';
 import { type Parties, without } from '../parties.ts';
 import { type Bound, boundTo, type Patience, type Scope, TIMED_OUT } from '../scope.ts';
 import {
@@ -81,7 +81,7 @@ export class Entering {
   /** Gives the member's seat or, if it was withdrawn, the names that had arrived. */
   async #wait({ over, gone }: Patience, bound: Bound): Promise<Seated | string[]> {
     const [scope, zookeeper] = [this.#scope, this.#zookeeper];
-    const bell = new Bell(zookeeper, [over, bound.signal]);
+    const lookout = new Lookout(zookeeper, [over, bound.signal]);
     // A caller whose time is up still takes a round that it fills. One that has no use for a seat must not open one.
     const wanted = (): boolean => !gone.aborted && (!over.aborted || over.reason === TIMED_OUT);
     try {
@@ -91,7 +91,7 @@ export class Entering {
         const { round } = place;
         const expired = place.session !== bound.session;
         if (!place.arrived && !expired && wanted() && !(await this.#arrive(place, bound, gone))) continue;
-        const record = await readRound(zookeeper, round, { ...bound, fresh: expired, watch: bell.watch });
+        const record = await readRound(zookeeper, round, { ...bound, fresh: expired, watch: lookout.watch });
 
         if (record?.phase !== 'gathering') {
           const seated = await this.#seatIn(place, record, bound);
@@ -109,12 +109,12 @@ export class Entering {
             : [];
           if (await this.#withdraw(place, bound, timedOut)) return [...arrived];
         } else {
-          await bell.sleep();
+          await lookout.sleep();
         }
       }
       return [];
     } finally {
-      bell.close();
+      lookout.close();
     }
   }
 

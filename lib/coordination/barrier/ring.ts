@@ -1,6 +1,6 @@
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
-import { Bell } from '../bell.ts';
 import { countTimeout } from '../homes.ts';
+import { Lookout } from '../lookout.ts';
 import { type Bound, type Scope, TIMED_OUT } from '../scope.ts';
 import type { Seated } from './entering.ts';
 import { OPEN, presencePath, type RoundRecord, readRound, removePresence } from './rounds.ts';
@@ -68,8 +68,8 @@ export class Ring {
   async #follow(over: AbortSignal, bound: Bound, leaving: boolean): Promise<Followed> {
     const zookeeper = this.#zookeeper;
     const { round, seat } = this.#seated;
-    const bell = new Bell(zookeeper, [over, bound.signal]);
-    const watching = { ...bound, watch: bell.watch };
+    const lookout = new Lookout(zookeeper, [over, bound.signal]);
+    const watching = { ...bound, watch: lookout.watch };
     try {
       for (let seen: Attendance | undefined; leaving || !over.aborted; ) {
         // In this order: a neighbour that went because the round had ended is no cause for a review.
@@ -91,12 +91,12 @@ export class Ring {
         } else if (over.aborted) {
           break;
         } else {
-          await bell.sleep();
+          await lookout.sleep();
         }
       }
       return { seen: undefined };
     } finally {
-      bell.close();
+      lookout.close();
     }
   }
 

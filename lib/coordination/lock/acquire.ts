@@ -1,6 +1,6 @@
 import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
-import { Bell } from '../bell.ts';
+import { Lookout } from '../lookout.ts';
 import type { WaitOptions } from '../options.ts';
 import { type Bound, type Patience, type Scope, TIMED_OUT } from '../scope.ts';
 import type { HeldLock } from '../types.ts';
@@ -52,7 +52,7 @@ export class Acquisition {
     const { zookeeper } = scope.context;
     // A place goes with its session, and the caller starts again from the back.
     if (this.#place?.bound.session !== bound.session) this.#place = undefined;
-    const bell = new Bell(zookeeper, [over, bound.signal]);
+    const lookout = new Lookout(zookeeper, [over, bound.signal]);
     try {
       for (;;) {
         this.#place ??= await join(zookeeper, await this.#findTail(), bound);
@@ -68,7 +68,7 @@ export class Acquisition {
         }
         const before = line[ahead - 1];
         if (before) {
-          if (await zookeeper.stat(before, { ...bound, watch: bell.watch })) await bell.sleep();
+          if (await zookeeper.stat(before, { ...bound, watch: lookout.watch })) await lookout.sleep();
           continue;
         }
         const token = ahead === 0 ? await takeToken(zookeeper, place, performance.now() - this.#began) : undefined;
@@ -76,7 +76,7 @@ export class Acquisition {
         this.#place = undefined;
       }
     } finally {
-      bell.close();
+      lookout.close();
     }
   }
 }

@@ -1,6 +1,6 @@
 import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
-import { Bell } from '../bell.ts';
+import { Lookout } from '../lookout.ts';
 import { type Scope, unlessAborted } from '../scope.ts';
 import type { HeldLock } from '../types.ts';
 import { leave, type Place } from './place.ts';
@@ -10,12 +10,12 @@ export function hold(scope: Scope, name: string, place: Place, fencingToken: num
   const { zookeeper, timeoutMs } = scope.context;
   const { session } = place.bound;
   const [lost, ended] = [new AbortController(), new AbortController()];
-  const bell = new Bell(zookeeper, [ended.signal]);
+  const lookout = new Lookout(zookeeper, [ended.signal]);
   let leaving: Promise<void> | undefined;
 
   function end(): Promise<void> {
     ended.abort();
-    bell.close();
+    lookout.close();
     session.signal.removeEventListener('abort', onExpiry);
     scope.closing.removeEventListener('abort', onClose);
     if (!leaving) {
@@ -38,7 +38,7 @@ export function hold(scope: Scope, name: string, place: Place, fencingToken: num
 
   async function watchOwnNode(): Promise<void> {
     while (!ended.signal.aborted) {
-      if (await zookeeper.stat(place.path, { ...place.bound, watch: bell.watch })) await bell.sleep();
+      if (await zookeeper.stat(place.path, { ...place.bound, watch: lookout.watch })) await lookout.sleep();
       else lose('it was reset');
     }
   }

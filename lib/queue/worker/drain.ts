@@ -1,5 +1,6 @@
 import { EventEmitter } from 'node:events';
 import type * as z from 'zod';
+import { Bell } from '../../bell.ts';
 import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
 import type { Wait } from '../../wait.ts';
@@ -8,7 +9,6 @@ import type { drainOptionsSchema } from '../options.ts';
 import type { QueueName } from '../queue-name.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import type { DrainResult, WorkerEvents } from '../types.ts';
-import { Bell } from './bell.ts';
 import type { Job } from './job.ts';
 import type { Roster } from './roster.ts';
 import { type Pace, Runner } from './runner.ts';

@@ -1,3 +1,4 @@
+import { Bell, REREAD_MS } from '../../bell.ts';
 import { hasCode } from '../../errors.ts';
 import { sleep } from '../../wait.ts';
 import { firstUnfinished, nextChange } from '../ledger/ledger.ts';
@@ -5,13 +6,12 @@ import type { Outcome, Verdict } from '../ledger/settle.ts';
 import type { Partition } from '../partition.ts';
 import type { StoredQueue } from '../stored-queue.ts';
 import { type Advance, advance } from './advance.ts';
-import { Bell } from './bell.ts';
 import { Chores } from './chores.ts';
 import type { Crew } from './crew.ts';
 import { IdleLine } from './idle-line.ts';
 import { loadGroups } from './load-groups.ts';
 import { Outlook, type Scene } from './outlook.ts';
-import { REREAD_MS, Watched } from './watched.ts';
+import { Watched } from './watched.ts';
 
 /** The second watcher, and anybody who sees only the ledger change, lets the consumer that is at work go first. */
 const COURTESY_MS = 20;
@@ -38,8 +38,8 @@ export class Lane {
   #restUntil = 0;
   #losses = 0;
   #loading = false;
-  /** An operator or a chore has acted, so the ledger is to be read even with no room to claim. */
-  #review = false;
+  /** How often an operator or a chore has acted since the ledger was read. It is then read even with no room to claim. */
+  #reviewsDue = 0;
   #foundNothing = false;
   #closing = false;
   #over = false;
@@ -48,7 +48,7 @@ export class Lane {
     const { queue } = partition;
     const soon = (): void => this.#bell.ringIn(COURTESY_MS);
     const review = (): void => {
-      this.#review = true;
+      this.#reviewsDue++;
       this.ring();
     };
     this.partition = partition;
@@ -131,15 +131,17 @@ export class Lane {
     if (this.#reports.length === 0 && this.#room() === 0) {
       this.#losses = 0;
       await this.#busy();
-      if (!this.#review) return;
+      if (this.#reviewsDue === 0) return;
     }
 
-    if (this.#review) this.#outlook.close();
-    this.#review = false;
+    const reviews = this.#reviewsDue;
+    if (reviews > 0) this.#outlook.close();
     await this.#line.findPlace(wait);
     const began = performance.now();
     const scene = await this.#outlook.look(this.#line.attention, crew.id, this.#reports.length > 0, wait);
-    if (scene.shared) crew.review(this, scene.before.ledger);
+    // Only now, since a look that fails must not leave a lost lease unnoticed.
+    this.#reviewsDue -= reviews;
+    if (scene.shared || reviews > 0) crew.review(this, scene.before.ledger);
     const room = this.#room();
     const outcomes = this.#reports.map(({ outcome }) => outcome);
     const result = await advance(this, crew, scene, outcomes, room);

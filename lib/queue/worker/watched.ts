@@ -1,8 +1,6 @@
+import { REREAD_MS } from '../../bell.ts';
 import type { Wait } from '../../wait.ts';
 import type { ReadOptions, Watch, ZooKeeper } from '../../zookeeper/index.ts';
-
-/** Watches are only hints, so what they guard is read again this often regardless. */
-export const REREAD_MS = 30_000;
 
 /** Something read from ZooKeeper, kept until its watch fires. */
 export class Watched<T> {

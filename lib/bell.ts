@@ -1,3 +1,6 @@
+/** Watches are only hints, so what they guard is read again this often regardless. */
+export const REREAD_MS = 30_000;
+
 const MAX_TIMER_MS = 2 ** 31 - 1;
 
 /** Wakes one loop. A ring that comes while the loop is busy is kept for its next wait. */
@@ -35,7 +38,7 @@ export class Bell {
 
   async wait(): Promise<void> {
     if (!this.#rung) await new Promise<void>((resolve) => (this.#wake = resolve));
-    // Handlers that finish in the same turn of the event loop then share a write.
+    // What happens in one turn of the event loop is then dealt with together: handlers that end in it share a write.
     await new Promise((resolve) => setImmediate(resolve));
     this.#rung = false;
   }
