@@ -74,8 +74,8 @@ export function withDefaults(input: unknown): Settings {
       ordering: 'strict',
       partitions: 1,
       maxAttempts: 300,
-      retryDelayMs: Math.min(1000, given.maxRetryDelayMs ?? Infinity),
-      maxRetryDelayMs: Math.max(5 * MINUTE_MS, given.retryDelayMs ?? 0),
+      retryDelayMs: 1000,
+      maxRetryDelayMs: 5 * MINUTE_MS,
       onExhausted: given.ordering === 'none' ? 'dead-letter' : 'block',
       dedupeWindowMs: HOUR_MS,
       retainMs: 3 * DAY_MS,
@@ -111,6 +111,13 @@ export function differences(a: Settings, b: Settings): string[] {
 
 function merge(base: Settings, changes: z.output<typeof settingsSchema>): Settings {
   const given = Object.entries(changes).filter(([, value]) => value !== undefined);
+  // Of the two retry delays, one that is not given makes way for one that is.
+  const delays = {
+    retryDelayMs: Math.min(base.retryDelayMs, changes.maxRetryDelayMs ?? Infinity),
+    maxRetryDelayMs: Math.max(base.maxRetryDelayMs, changes.retryDelayMs ?? 0),
+  };
   // Through JSON, so that what is compared is what would be stored.
-  return JSON.parse(JSON.stringify({ ...base, ...Object.fromEntries(given) }, (_, value) => value ?? undefined));
+  return JSON.parse(
+    JSON.stringify({ ...base, ...delays, ...Object.fromEntries(given) }, (_, value) => value ?? undefined),
+  );
 }

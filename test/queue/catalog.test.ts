@@ -40,6 +40,13 @@ test.each(['loseReply', 'loseRequest'])('a queue is created and deleted once des
   expect(await listed(line.listQueues(), ({ name }) => name)).toEqual(['q']);
 });
 
+test('a retry delay that is set alone takes effect, on creating a queue and on updating it', async () => {
+  const queue = await (await testLine()).createQueue('q', { retryDelayMs: DAY });
+  expect(await queue.update({})).toMatchObject({ retryDelayMs: DAY, maxRetryDelayMs: DAY });
+  expect(await queue.update({ retryDelayMs: 2 * DAY })).toMatchObject({ maxRetryDelayMs: 2 * DAY });
+  expect(await queue.update({ maxRetryDelayMs: 5 })).toMatchObject({ retryDelayMs: 5, maxRetryDelayMs: 5 });
+});
+
 test('a mistyped name fails on first use and makes nothing', async () => {
   const line = await testLine();
   await expect(line.queue('ordres').enqueue('a')).rejects.toThrow(/"ordres" does not exist/);
