@@ -40,8 +40,9 @@ const caches = new WeakMap<Context, Shared>();
 /** One log's share of its connection's cache. */
 export class SegmentCache {
   readonly #shared: Shared;
-  /** For each of its segments, the offset at which it ends. */
+  /** For each of its segments that `release` will free, the offset at which it ends. */
   readonly #ends = new Map<string, number>();
+  #releasedTo = 0;
 
   constructor(context: Context) {
     this.#shared =
@@ -60,7 +61,8 @@ export class SegmentCache {
   add(entry: Entry, end: number, bytes: Buffer | undefined): CachedSegment {
     const segment = new CachedSegment(entry, bytes);
     this.#shared.set(entry.segment, { segment, ends: this.#ends }, { size: entry.bytes + entry.count * MESSAGE_BYTES });
-    this.#ends.set(entry.segment, end);
+    // One that is finished already is for a replay or a listing, which would fetch it again after each release.
+    if (end > this.#releasedTo) this.#ends.set(entry.segment, end);
     return segment;
   }
 
@@ -70,6 +72,7 @@ export class SegmentCache {
 
   /** Frees the segments that end before an offset. They were mostly added in order, and a straggler goes later. */
   release(offset: number): void {
+    this.#releasedTo = offset;
     for (const [id, end] of this.#ends) {
       if (end > offset) return;
       this.delete(id);
