@@ -117,3 +117,29 @@ test('stop() does not wait for a fetch that hangs', async () => {
   expect(far.s3.requests).toHaveLength(1);
   expect(await queue.peek()).toMatchObject([{ state: 'waiting', attempts: 0 }]);
 });
+
+test.each(['/ledger', '/workers'])(
+  'a busy worker learns that its message was released, though its first read of %s fails',
+  async (part) => {
+    const { queue, proxied } = await testQueue({ ordering: 'none' });
+    const [id] = await fill(queue, ['a', 'b']);
+    const far = await proxied({ timeoutMs: 1000 });
+    const failed = gate();
+    let held: Message | undefined;
+    far.queue
+      .consume((message) => {
+        held ??= message;
+        return aborted(message);
+      })
+      .on('error', () => failed.open());
+    await until(() => held);
+    // With another worker's lease in the ledger, it reads who is present too.
+    queue.consume(aborted);
+    await settled(queue, { inFlight: 2 });
+    far.zookeeper.onRequest(({ path }) => (path?.endsWith(part) ? failed.opened : undefined));
+    await queue.release(id);
+    await failed.opened;
+    await until(() => held?.signal.aborted, 10_000);
+    expect(held?.signal.reason).toMatchObject({ code: 'LEASE_LOST' });
+  },
+);
