@@ -29,14 +29,15 @@ export function deliverToTargets(runtime: Runtime, options: DeliveryOptions): Pr
   return new Deliveries(runtime, options).run();
 }
 
-/** Keeps one worker for each feed. An idle worker only holds watches, and none of them waits for another. */
+/** Keeps one worker for each feed. An idle worker only holds watches, and no queue waits for another. */
 class Deliveries {
   readonly #runtime: Runtime;
   readonly #options: DeliveryOptions;
   readonly #slots: Slots;
   readonly #runMs: number;
   readonly #served = new Map<string, { feed: Feed; stop: AbortController }>();
-  readonly #workers = new Set<Promise<void>>();
+  /** The latest worker of each queue and URL, which ends after those before it. */
+  readonly #workers = new Map<string, Promise<void>>();
   #sender: Sender | undefined;
   /** Aborted when there is a reason to look at the queues again. */
   #changed = new AbortController();
@@ -77,7 +78,7 @@ class Deliveries {
     signal.removeEventListener('abort', stopAll);
     watch?.close();
     stopAll();
-    await Promise.all(this.#workers);
+    await Promise.all(this.#workers.values());
     this.#sender?.close();
   }
 
@@ -92,10 +93,18 @@ class Deliveries {
       // Without a secret this throws before anything is claimed, so no message loses an attempt.
       this.#sender ??= new Sender(signingKeys(this.#runtime.env));
       const stop = new AbortController();
-      const worker = this.#work(line, feed, this.#sender, stop.signal).finally(() => this.#workers.delete(worker));
       this.#served.set(feed.queue, { feed, stop });
-      this.#workers.add(worker);
+      this.#start(line, feed, this.#sender, stop.signal);
     }
+  }
+
+  /** A worker that replaces another waits for its last deliveries, or the target would get twice its concurrency. */
+  #start(line: Line, feed: Feed, sender: Sender, signal: AbortSignal): void {
+    const name = `${feed.queue} ${feed.target.url}`;
+    const worker = Promise.resolve(this.#workers.get(name))
+      .then(() => this.#work(line, feed, sender, signal))
+      .finally(() => this.#workers.get(name) === worker && this.#workers.delete(name));
+    this.#workers.set(name, worker);
   }
 
   async #work(line: Line, feed: Feed, sender: Sender, signal: AbortSignal): Promise<void> {

@@ -83,6 +83,24 @@ test('a target that hangs holds back no other queue, and gets no more than its c
   await hung.got(20);
 });
 
+test('a target gets no more than its concurrency while its queue passes to a new worker', async () => {
+  const line = await testLine();
+  const release = gate();
+  const [hung, well] = await Promise.all([testTarget(() => release.opened), testTarget()]);
+  const queue = await line.createQueue('a', { ordering: 'none', target: { url: hung.url, concurrency: 3 } });
+  const batch = Array.from({ length: 20 }, (_, body) => ({ body }));
+  await queue.enqueueBatch(batch);
+  deliver(testRuntime(line));
+  await hung.got(3);
+  await queue.update({ handlerTimeoutMs: 600_000 });
+  await (await line.createQueue('b', { target: { url: well.url } })).enqueueBatch(batch);
+  await well.got(20);
+  const atOnce = hung.received.length;
+  release.open();
+  expect(atOnce).toBe(3);
+  await hung.got(20);
+});
+
 test('with every slot taken, a message whose handler timeout is running is still sent at once', async () => {
   const line = await testLine();
   const release = gate();
