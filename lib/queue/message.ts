@@ -20,8 +20,8 @@ export async function readToDeliver({ reader }: Log, offsets: number[], wait: Wa
   return damaged.length === 0 ? messages : reader.read(offsets, wait);
 }
 
-export function viewOf(queue: StoredQueue, priority: number, message: StoredMessage, reading?: Reading): MessageView {
-  return new View(queue, priority, message, reading);
+export function viewOf(queue: StoredQueue, priority: number, message: StoredMessage): MessageView {
+  return new View(queue, priority, message, undefined);
 }
 
 /** All that it shows is its own and bound, so it can be spread. Each reader reads the body from the start. */
