@@ -42,7 +42,9 @@ export async function skipDeferred(queue: StoredQueue, id: string): Promise<bool
     const { fanIn, attempts = 0 } = message.header;
     if (fanIn) await queue.context.arrive(fanIn, { failed: true, result: SKIPPED }, queue.wait());
     const facts = { partition: log.partition.index, priority: log.priority, attempts, error: SKIPPED };
-    const letter = await queue.deadLetters.prepare(message, (await log.tail(queue.wait())).end, facts);
+    // A letter's path is never used twice. This offset is past those of its earlier letters, and before any that it gets.
+    const offset = (await log.tail(queue.wait())).end - 1;
+    const letter = await queue.deadLetters.prepare(message, offset, facts);
     // The letter has its own copy of a large body.
     const taken = await take(deferred, objectsOf([message]), async (ops, wait) => {
       return (await queue.commit([...(await ops()), ...letter.ops], wait)).outcome === 'committed';

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { RetryAfter } from '../../../lib/index.ts';
+import { PermanentError, RetryAfter } from '../../../lib/index.ts';
 import { until } from '../../harness/line.ts';
 import { batchOf, codeOf, DAY, drained, HOUR, large, listed, objectKeys, pathsOf, proxied } from '../log/fixture.ts';
 
@@ -87,4 +87,18 @@ test.each([
   expect(await drained(queue, initial)).toEqual(others);
   expect(await listed(queue.deadLetters(), initial)).toEqual(['b']);
   expect((await queue.stats()).delayed).toBe(others.length > 0 ? 1 : 0);
+});
+
+test('a slow redrive of a skipped retry does not take the letter that its message has become since', async () => {
+  const { s3, queue, direct } = await proxied({ ordering: 'none' });
+  const { id } = await direct.enqueue('a');
+  await direct.drain(() => Promise.reject(new RetryAfter(HOUR)));
+  await direct.skip(id);
+  const stop = s3.onRequest(async () => {
+    stop();
+    await direct.redrive();
+    await direct.drain(() => Promise.reject(new PermanentError('no')));
+  });
+  await queue.redrive();
+  expect([...(await drained(direct)), ...(await listed(direct.deadLetters()))]).toEqual(['a']);
 });
