@@ -83,13 +83,13 @@ export class Delivery extends View implements Message {
   static readonly #SIGNAL = {
     enumerable: true,
     get(this: Delivery): AbortSignal {
-      return this.#lease.signal;
+      return this.#run.signal;
     },
   };
   readonly attempt: number;
   readonly fencingToken: number;
   declare readonly signal: AbortSignal;
-  readonly #lease: Reading;
+  readonly #run: Reading;
 
   constructor(
     queue: StoredQueue,
@@ -97,12 +97,12 @@ export class Delivery extends View implements Message {
     stored: StoredMessage,
     attempt: number,
     token: number,
-    lease: Reading,
+    run: Reading,
   ) {
-    super(queue, priority, stored, lease);
+    super(queue, priority, stored, run);
     this.attempt = (stored.header.attempts ?? 0) + attempt;
     this.fencingToken = token;
-    this.#lease = lease;
+    this.#run = run;
     Object.defineProperty(this, 'signal', Delivery.#SIGNAL);
   }
 }

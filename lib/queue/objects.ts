@@ -13,7 +13,7 @@ import type { StoredQueue } from './stored-queue.ts';
 /** How long an object may stay without an owner: one written at once, and one that a caller sends at its own pace. */
 export const QUICK_WRITE_MS = HOUR_MS;
 export const SLOW_WRITE_MS = DAY_MS;
-/** How long after its sender has given up a request to S3 may still take effect. */
+/** A request may still reach S3 for this long after its sender has given up on it. */
 export const LATE_WRITE_MS = 2 * MINUTE_MS;
 const COPY_TIMEOUT_MS = 15 * MINUTE_MS;
 

@@ -33,20 +33,20 @@ export class CachedSegment {
   }
 }
 
-type Shared = LRUCache<string, { segment: CachedSegment; ends: Map<string, number> }>;
+type Shared = LRUCache<string, { segment: CachedSegment; freeable: Map<string, number> }>;
 
 const caches = new WeakMap<Context, Shared>();
 
 /** One log's share of its connection's cache. */
 export class SegmentCache {
   readonly #shared: Shared;
-  /** For each of its segments that `release` will free, the offset at which it ends. */
-  readonly #ends = new Map<string, number>();
-  #releasedTo = 0;
+  /** For each of its segments that `freeBefore` may free, the offset at which it ends. */
+  readonly #freeable = new Map<string, number>();
+  #freedTo = 0;
 
   constructor(context: Context) {
     this.#shared =
-      caches.get(context) ?? new LRUCache({ maxSize: CACHE_BYTES, dispose: ({ ends }, id) => ends.delete(id) });
+      caches.get(context) ?? new LRUCache({ maxSize: CACHE_BYTES, dispose: ({ freeable }, id) => freeable.delete(id) });
     caches.set(context, this.#shared);
   }
 
@@ -60,9 +60,13 @@ export class SegmentCache {
 
   add(entry: Entry, end: number, bytes: Buffer | undefined): CachedSegment {
     const segment = new CachedSegment(entry, bytes);
-    this.#shared.set(entry.segment, { segment, ends: this.#ends }, { size: entry.bytes + entry.count * MESSAGE_BYTES });
-    // One that is finished already is for a replay or a listing, which would fetch it again after each release.
-    if (end > this.#releasedTo) this.#ends.set(entry.segment, end);
+    this.#shared.set(
+      entry.segment,
+      { segment, freeable: this.#freeable },
+      { size: entry.bytes + entry.count * MESSAGE_BYTES },
+    );
+    // One that is finished already is for a replay or a listing, which would fetch it again each time that it was freed.
+    if (end > this.#freedTo) this.#freeable.set(entry.segment, end);
     return segment;
   }
 
@@ -71,9 +75,9 @@ export class SegmentCache {
   }
 
   /** Frees the segments that end before an offset. They were mostly added in order, and a straggler goes later. */
-  release(offset: number): void {
-    this.#releasedTo = offset;
-    for (const [id, end] of this.#ends) {
+  freeBefore(offset: number): void {
+    this.#freedTo = offset;
+    for (const [id, end] of this.#freeable) {
       if (end > offset) return;
       this.delete(id);
     }

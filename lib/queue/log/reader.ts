@@ -78,8 +78,8 @@ export class LogReader {
   }
 
   /** Frees the segments that end before an offset. */
-  release(offset: number): void {
-    this.#cache.release(offset);
+  freeBefore(offset: number): void {
+    this.#cache.freeBefore(offset);
   }
 
   /** Starts fetching the segments from an offset on. A failure is left for whoever needs the segment to meet again. */

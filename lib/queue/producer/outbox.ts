@@ -16,7 +16,7 @@ const RESERVED_BYTES = 200_000;
 const KEY_BYTES = 150;
 /** Each large body on its way holds buffers and an intent, so only the first few of the waiting ones go at once. */
 const UPLOADS_AHEAD = 16;
-const RELEASE_EVERY_MS = 100;
+const CHECK_EVERY_MS = 100;
 
 /** The messages of one call and group. */
 export interface Chain {
@@ -74,9 +74,9 @@ export class Outbox {
       const front = this.#waiting[this.#taken] as Waiting;
       this.#prepare(front);
       if (front.uploading) {
-        const releasing = setInterval(() => this.#release(front), RELEASE_EVERY_MS).unref();
+        const checking = setInterval(() => this.#answerStranded(front), CHECK_EVERY_MS).unref();
         await front.uploading;
-        clearInterval(releasing);
+        clearInterval(checking);
       }
       const segment = this.#take();
       this.#uploadAhead();
@@ -94,7 +94,7 @@ export class Outbox {
   }
 
   /** An upload has no deadline, so this answers the calls behind it that are aborted, or held up by a silent stream. */
-  #release(front: Waiting): void {
+  #answerStranded(front: Waiting): void {
     const limit = performance.now() - this.#log.queue.context.timeoutMs;
     const stalled = (front.starvedSince ?? Infinity) < limit;
     const staying = this.#waiting.slice(this.#taken + 1).filter((waiting) => {

@@ -42,6 +42,7 @@ export class Lane {
   #reviewsDue = 0;
   #foundNothing = false;
   #closing = false;
+  /** Its loop has ended, so no write is left to carry an outcome. */
   #over = false;
 
   constructor(partition: Partition, crew: Crew) {
@@ -163,11 +164,11 @@ export class Lane {
     if (!full) await this.#idle(result);
   }
 
-  /** Starts what the turn has shown to be due, and sets the bell for what will be. */
+  /** Frees what the turn has shown to be finished, starts what is due, and sets the bell for what will be. */
   #plan({ before, timers, ends, now }: Scene, { written, failed, loads }: Advance): void {
     const { ledger } = written ?? before;
     ends.forEach((_, priority) => {
-      this.partition.log(priority).reader.release(firstUnfinished(ledger, priority));
+      this.partition.log(priority).reader.freeBefore(firstUnfinished(ledger, priority));
     });
     const late = this.#line.deputy ? 10 * COURTESY_MS : 0;
     const next = Math.min(

@@ -70,7 +70,7 @@ export class Run implements Reading {
   }
 
   async execute(): Promise<void> {
-    // Also keeps a handler from running inside its lane's turn.
+    // Awaited even when they are ready, so that no handler starts in the middle of its lane's turn.
     await (this.prepare() || this.#fetch());
     const runnable = runnableOf(this.#items);
     this.started =

@@ -29,7 +29,10 @@ export class Shift implements Crew {
   readonly #startedAt = performance.now();
   /** A suspect is claimed or running. Two never run together, so the next death names the guilty one. */
   #suspect = false;
-  /** All that hold leases, and some that have ended. A busy `Set` would keep dead runs alive until a full collection. */
+  /**
+   * Every run that holds a lease. Ended ones are dropped as new ones start. It is not a `Set`, because in V8 one that
+   * changes this often keeps its old members from being collected.
+   */
   #runs: Run[] = [];
   #running = 0;
   #closed = false;
