@@ -1,5 +1,5 @@
 import { resolve } from 'node:path';
-import { defineConfig } from 'vitest/config';
+import { defaultExclude, defineConfig } from 'vitest/config';
 
 // Each of these kinds runs only in the mode of its name.
 const APART = ['slow', 'package'];
@@ -17,7 +17,7 @@ export default defineConfig(({ mode }) => ({
   test: {
     ...(APART.includes(mode)
       ? { include: [filesOf(mode)] }
-      : { include: ['test/**/*.test.ts'], exclude: APART.map(filesOf) }),
+      : { include: ['test/**/*.test.ts'], exclude: [...defaultExclude, ...APART.map(filesOf)] }),
     alias: Object.entries(ENTRY_POINTS).map(([name, file]) => ({
       find: new RegExp(`^${name}$`),
       replacement: resolve(import.meta.dirname, file),
