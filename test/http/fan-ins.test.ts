@@ -40,7 +40,7 @@ test("what a client's handler returns is its message's result, and matters only 
 
   expect(JSON.parse((await received(done))[0].text).arrivals).toMatchObject([
     { member: 'a', failed: false, result: { total: 3 } },
-    { member: 'b', failed: true, error: expect.stringContaining('holds a Map') },
+    { member: 'b', failed: true, error: expect.stringContaining('of type Map') },
   ]);
   expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0, dead: 1 });
 });
