@@ -44,7 +44,7 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
     seed: 1,
     cast: CAST,
     batch: 40,
-    // Large enough to fill each worker's cache of segments in the first minutes.
+    // Large enough for a worker that kept its segments to show it.
     bodyBytes: 16_000,
     paceMs: 1500,
     sweepMs: 600_000,
