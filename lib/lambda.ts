@@ -4,12 +4,12 @@ import { lambdaRuntime, type Runtime } from './delivery/runtime.ts';
 import { runAsSqs, type SqsHandler } from './delivery/sqs.ts';
 import { deadlineOf } from './delivery/timing.ts';
 import { wakeIfIdle } from './delivery/wake.ts';
-import { BucketlineError } from './errors.ts';
 import type { Line, Queue } from './index.ts';
 import { parseInput } from './input.ts';
 import { drainBatchOptionsSchema, drainOptionsSchema } from './queue/options.ts';
 import { parseQueueName } from './queue/settings.ts';
 import type { BatchHandler, DrainResult, Handler } from './queue/types.ts';
+import { requireFunction } from './queue/worker/job.ts';
 
 export type { SqsHandler };
 
@@ -80,7 +80,7 @@ function draining(
   drain: (queue: Queue, deadline: number, context: Context) => Promise<DrainResult>,
 ): DrainFunction {
   parseQueueName(typeof queue === 'string' ? queue : queue?.name);
-  if (typeof handler !== 'function') throw new BucketlineError('INVALID_INPUT', 'A handler must be a function.');
+  requireFunction(handler);
   return async (_event, given) => {
     const deadline = deadlineOf(given, Date.now());
     // A handler written for Lambda may ask its context for the time.

@@ -1,5 +1,5 @@
 import { BucketlineError, hasCode } from '../../errors.ts';
-import { BatchError } from '../../queue/errors.ts';
+import { BatchError, inBatch } from '../../queue/errors.ts';
 import { invalid, ResponseError } from './errors.ts';
 import { type Endpoint, type Prepared, prepare, REQUEST_BYTES, resultOf, send, weightOf } from './producer.ts';
 import type { Abortable, BatchMessage, BatchOutcome, Enqueued } from './types.ts';
@@ -39,9 +39,7 @@ async function prepareAll(batch: BatchMessage[]): Promise<Prepared[]> {
   }
   const prepareAt = (message: BatchMessage, index: number): Promise<Prepared> =>
     prepare(message).catch((error: unknown) => {
-      if (!(error instanceof BucketlineError)) throw error;
-      const text = `Nothing was stored, because of the message at index ${index}. ${error.message}`;
-      throw new BucketlineError(error.code, text);
+      throw error instanceof BucketlineError ? inBatch(error, index) : error;
     });
   return Promise.all(batch.map(prepareAt));
 }

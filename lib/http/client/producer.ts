@@ -1,5 +1,4 @@
-import { BucketlineError } from '../../errors.ts';
-import { LIMITS } from '../../queue/limits.ts';
+import { requireBodySize } from '../../queue/errors.ts';
 import { HTTP_LIMITS } from '../limits.ts';
 import { encodeBody, toBase64 } from './bodies.ts';
 import { checkOptions } from './options.ts';
@@ -47,9 +46,7 @@ export async function enqueue(endpoint: Endpoint, message: BatchMessage, { signa
 export async function prepare({ body, ...given }: BatchMessage): Promise<Prepared> {
   const checked = checkOptions(given);
   const { blob, contentType } = await encodeBody(body);
-  if (blob.size > LIMITS.bodyBytes) {
-    throw new BucketlineError('TOO_LARGE', `A body is at most ${LIMITS.bodyBytes} bytes (5 GiB), not ${blob.size}.`);
-  }
+  requireBodySize(blob.size);
   const options = {
     ...checked,
     idempotencyKey: checked.idempotencyKey ?? crypto.randomUUID(),

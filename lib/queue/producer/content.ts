@@ -2,6 +2,7 @@ import { createHash, type Hash, hash } from 'node:crypto';
 import { crc32 } from 'node:zlib';
 import { BucketlineError } from '../../errors.ts';
 import { quote } from '../../input.ts';
+import { requireBodySize } from '../errors.ts';
 import { newId } from '../layout.ts';
 import { HOUR_MS, LIMITS } from '../limits.ts';
 import { type MessageHeader, NO_BYTES } from '../log/segment.ts';
@@ -45,9 +46,7 @@ export function contentOf(queue: StoredQueue, draft: Draft, feed: Feed = {}): Co
 
 /** Lets a caller put a body in S3 itself. */
 export async function createUpload(queue: StoredQueue, size: number): Promise<Upload> {
-  if (size > LIMITS.bodyBytes) {
-    throw new BucketlineError('TOO_LARGE', `A body is at most ${LIMITS.bodyBytes} bytes (5 GiB), not ${size}.`);
-  }
+  requireBodySize(size);
   const upload = newId();
   await queue.objects.announce([upload], SLOW_WRITE_MS, queue.wait());
   const key = queue.objects.key(upload);

@@ -6,7 +6,7 @@ import { quote } from '../../input.ts';
 import type { Refused } from '../../receipts.ts';
 import type { Wait } from '../../wait.ts';
 import type { Op } from '../../zookeeper/index.ts';
-import { BatchError } from '../errors.ts';
+import { BatchError, inBatch } from '../errors.ts';
 import { partitionOf } from '../layout.ts';
 import { LIMITS } from '../limits.ts';
 import type { Log } from '../log/log.ts';
@@ -131,10 +131,6 @@ async function refuse(queue: StoredQueue, refusal: BucketlineError): Promise<nev
     if (hasCode(error, 'NOT_FOUND')) throw error;
   });
   throw refusal;
-}
-
-function inBatch({ code, message }: BucketlineError, index: number): BucketlineError {
-  return new BucketlineError(code, `Nothing was stored, because of the message at index ${index}. ${message}`);
 }
 
 /** A stream that fails before it is read would end the process. Reading it throws the same error. */

@@ -60,6 +60,6 @@ function failedIds(result: unknown, messages: Message[]): Set<string> {
   );
 }
 
-function requireFunction(handler: unknown): void {
+export function requireFunction(handler: unknown): void {
   if (typeof handler !== 'function') throw new BucketlineError('INVALID_INPUT', 'A handler must be a function.');
 }
