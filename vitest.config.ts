@@ -9,7 +9,7 @@ const filesOf = (kind: string): string => `test/**/*.${kind}.test.ts`;
 export const ENTRY_POINTS = {
   bucketline: 'lib/index.ts',
   'bucketline/lambda': 'lib/lambda.ts',
-  'bucketline/client': 'lib/http/client/index.ts',
+  'bucketline/client': 'lib/client/index.ts',
   'bucketline/testing': 'lib/testing.ts',
 };
 

@@ -1,4 +1,4 @@
-import { lambdaRuntime } from '../lib/delivery/runtime.ts';
 import { apiHandler } from '../lib/http/api.ts';
+import { lambdaRuntime } from '../lib/lambda/runtime.ts';
 
 export const handler = apiHandler(lambdaRuntime());

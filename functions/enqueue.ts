@@ -1,4 +1,4 @@
-import { lambdaRuntime } from '../lib/delivery/runtime.ts';
 import { enqueueHandler } from '../lib/http/enqueue.ts';
+import { lambdaRuntime } from '../lib/lambda/runtime.ts';
 
 export const handler = enqueueHandler(lambdaRuntime());

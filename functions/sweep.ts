@@ -1,4 +1,4 @@
-import { lambdaRuntime } from '../lib/delivery/runtime.ts';
-import { sweepHandler } from '../lib/delivery/sweep.ts';
+import { lambdaRuntime } from '../lib/lambda/runtime.ts';
+import { sweepHandler } from '../lib/lambda/sweep.ts';
 
 export const handler = sweepHandler(lambdaRuntime());

@@ -1,4 +1,15 @@
-export { type ConnectOptions, connect } from './connect.ts';
+export type {
+  Cause,
+  CauseKind,
+  Diagnosis,
+  Holder,
+  Period,
+  Subject,
+  Timeline,
+} from './admin/diagnosis.ts';
+export type { WhyOptions } from './admin/why/index.ts';
+export type { WorkerInfo } from './consumer/presence.ts';
+export type { Worker } from './consumer/worker.ts';
 export type { Barrier } from './coordination/barrier/index.ts';
 export { BarrierBrokenError, BarrierTimeoutError } from './coordination/errors.ts';
 export type { FanIn } from './coordination/fan-in/index.ts';
@@ -14,25 +25,12 @@ export type {
 } from './coordination/options.ts';
 export type { Sequence } from './coordination/sequence.ts';
 export type * from './coordination/types.ts';
-export { BucketlineError, type ErrorCode } from './errors.ts';
-export { PermanentError, RetryAfter } from './handler-errors.ts';
-export type { SweepOptions, SweepResult } from './housekeeping.ts';
-export type { Line } from './line.ts';
-export type { Listing } from './listing.ts';
-export type { Logger } from './logger.ts';
-export type {
-  Cause,
-  CauseKind,
-  Diagnosis,
-  Holder,
-  Period,
-  Subject,
-  Timeline,
-} from './queue/diagnosis/types.ts';
-export type { WhyOptions } from './queue/diagnosis/why.ts';
-export type { Source, Target } from './queue/endpoints.ts';
-export { BatchError, KeyConflictError } from './queue/errors.ts';
-export type { QueueEvent } from './queue/history.ts';
+export type { Source, Target } from './core/endpoints.ts';
+export { BatchError, KeyConflictError } from './core/enqueue-errors.ts';
+export { BucketlineError, type ErrorCode } from './core/errors.ts';
+export { PermanentError, RetryAfter } from './core/handler-errors.ts';
+export type { Listing } from './core/listing.ts';
+export type { Logger } from './core/logger.ts';
 export type {
   AckOptions,
   ConsumeBatchOptions,
@@ -49,9 +47,13 @@ export type {
   ReplayOptions,
   StopOptions,
   UploadOptions,
-} from './queue/options.ts';
-export type { Queue } from './queue/queue.ts';
-export type { Settings, SettingsInput } from './queue/settings.ts';
-export type * from './queue/types.ts';
-export type { WorkerInfo } from './queue/worker/presence.ts';
-export type { Worker } from './queue/worker/worker.ts';
+} from './core/options.ts';
+export type { Settings, SettingsInput } from './core/settings.ts';
+export type * from './core/types.ts';
+export { connect } from './library/connect.ts';
+export type { Line } from './library/line.ts';
+export type { Queue } from './library/queue.ts';
+export type { SweepOptions } from './maintenance/sweep.ts';
+export type { QueueEvent } from './storage/history.ts';
+
+export type { ConnectOptions } from './storage/stores.ts';

@@ -1,15 +1,16 @@
 import type { Context } from 'aws-lambda';
 import type * as z from 'zod';
-import { lambdaRuntime, type Runtime } from './delivery/runtime.ts';
-import { runAsSqs, type SqsHandler } from './delivery/sqs.ts';
-import { deadlineOf } from './delivery/timing.ts';
-import { wakeIfIdle } from './delivery/wake.ts';
+import { requireFunction } from './consumer/handler.ts';
+import { parseInput } from './core/input.ts';
+import { drainBatchOptionsSchema, drainOptionsSchema } from './core/options.ts';
+import { parseQueueName } from './core/settings.ts';
+import type { BatchHandler, DrainResult, Handler } from './core/types.ts';
 import type { Line, Queue } from './index.ts';
-import { parseInput } from './input.ts';
-import { drainBatchOptionsSchema, drainOptionsSchema } from './queue/options.ts';
-import { parseQueueName } from './queue/settings.ts';
-import type { BatchHandler, DrainResult, Handler } from './queue/types.ts';
-import { requireFunction } from './queue/worker/job.ts';
+import { lambdaRuntime } from './lambda/runtime.ts';
+import { runAsSqs, type SqsHandler } from './lambda/sqs.ts';
+import { wakeIfIdle } from './lambda/wake.ts';
+import type { Runtime } from './library/runtime.ts';
+import { deadlineOf } from './push/timing.ts';
 
 export type { SqsHandler };
 
@@ -31,8 +32,8 @@ function runtime(): Runtime {
 }
 
 /** The connection that a warm function keeps, made from the environment on first use. Do not close it. */
-export function warmLine(): Promise<Line> {
-  return runtime().line();
+export async function warmLine(): Promise<Line> {
+  return (await runtime().connection()).line;
 }
 
 /** Starts the deployment's drain function if none is running. Call it after enqueuing to a queue with a target. */

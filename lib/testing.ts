@@ -1,11 +1,11 @@
 import { Readable } from 'node:stream';
 import * as z from 'zod';
-import { BucketlineError } from './errors.ts';
-import { parseInput } from './input.ts';
-import { newId } from './queue/layout.ts';
-import { messageOptionsSchema } from './queue/options.ts';
-import { draftOf } from './queue/producer/draft.ts';
-import type { Body, Message } from './queue/types.ts';
+import { BucketlineError } from './core/errors.ts';
+import { parseInput } from './core/input.ts';
+import { messageOptionsSchema } from './core/options.ts';
+import type { Body, Message } from './core/types.ts';
+import { draftOf } from './producer/draft.ts';
+import { newId } from './storage/layout.ts';
 
 const overridesSchema = messageOptionsSchema
   .pick({ group: true, priority: true, attributes: true, contentType: true })

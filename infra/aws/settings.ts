@@ -1,4 +1,4 @@
-import { quote } from '../../lib/input.ts';
+import { quote } from '../../lib/core/input.ts';
 
 const REQUIRED = {
   DEPLOY_ZOOKEEPER: "the ensemble's addresses, as host:port,host:port",

@@ -3,8 +3,8 @@ import { randomInt } from 'node:crypto';
 import { closeSync, openSync, readFileSync, writeFileSync } from 'node:fs';
 import { createServer } from 'node:net';
 import type { Writable } from 'node:stream';
-import { BucketlineError } from '../../lib/errors.ts';
-import { sleep } from '../../lib/wait.ts';
+import { sleep } from '../../lib/core/deadline.ts';
+import { BucketlineError } from '../../lib/core/errors.ts';
 
 export const LOOPBACK = '127.0.0.1';
 const START_TIMEOUT_MS = 60_000;

@@ -1,6 +1,6 @@
 import { existsSync } from 'node:fs';
 import { join, resolve } from 'node:path';
-import { BucketlineError } from '../../lib/errors.ts';
+import { BucketlineError } from '../../lib/core/errors.ts';
 
 export interface Installation {
   java: string;

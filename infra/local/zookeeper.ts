@@ -2,7 +2,7 @@ import { mkdir, writeFile } from 'node:fs/promises';
 import { connect } from 'node:net';
 import { delimiter, join, resolve } from 'node:path';
 import { text } from 'node:stream/consumers';
-import { BucketlineError } from '../../lib/errors.ts';
+import { BucketlineError } from '../../lib/core/errors.ts';
 import { LOOPBACK, portFor, type ServerProcess, startServer } from './server-process.ts';
 import { findZooKeeper, INSTALL_COMMAND } from './zookeeper-installation.ts';
 

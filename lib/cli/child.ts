@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import type { Socket } from 'node:net';
 import { constants } from 'node:os';
 import type { Readable } from 'node:stream';
-import { quote } from '../input.ts';
+import { quote } from '../core/input.ts';
 import { USER_ENVIRONMENT } from './environment.ts';
 import { EXIT, Failure } from './exit.ts';
 import { STOP_SIGNALS } from './signals.ts';

@@ -1,21 +1,27 @@
 import { closest, distance } from 'fastest-levenshtein';
-import { hasCode } from '../errors.ts';
-import type { Line, Queue } from '../index.ts';
-import { quote } from '../input.ts';
-import type { Logger } from '../logger.ts';
+import { hasCode } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import type { Logger } from '../core/logger.ts';
+import type { Connection } from '../library/connect.ts';
+import type { Line } from '../library/line.ts';
+import type { Queue } from '../library/queue.ts';
 import { findStores } from './environment.ts';
 import { EXIT, Failure } from './exit.ts';
 
 /** Connects for the length of `work`. The library is loaded only now, which keeps `--help` quick. */
-export async function withLine<T>(work: (line: Line) => Promise<T>, logger?: Logger): Promise<T> {
+export async function withConnection<T>(work: (connection: Connection) => Promise<T>, logger?: Logger): Promise<T> {
   await findStores();
-  const { connect } = await import('../index.ts');
-  const line = await connect({ logger });
+  const { openConnection } = await import('../library/connect.ts');
+  const connection = await openConnection({ logger });
   try {
-    return await work(line);
+    return await work(connection);
   } finally {
-    await line.close();
+    await connection.line.close();
   }
+}
+
+export function withLine<T>(work: (line: Line) => Promise<T>, logger?: Logger): Promise<T> {
+  return withConnection(({ line }) => work(line), logger);
 }
 
 /** As `withLine`, for a queue that must exist. */

@@ -1,5 +1,5 @@
 import { InvalidArgumentError } from 'commander';
-import { parseInstant } from '../instant.ts';
+import { parseInstant } from '../core/instant.ts';
 import { parseDuration } from './values.ts';
 
 /** A moment, which may also be "now", "2h ago" or "in 2h". */

@@ -1,7 +1,7 @@
-import { hasCode } from '../errors.ts';
-import type { Queue } from '../index.ts';
-import type { Stats } from '../queue/types.ts';
-import { sleep } from '../wait.ts';
+import { sleep } from '../core/deadline.ts';
+import { hasCode } from '../core/errors.ts';
+import type { Stats } from '../core/types.ts';
+import type { Queue } from '../library/queue.ts';
 
 const FIRST_LOOK_MS = 25;
 const SLOWEST_LOOK_MS = 500;

@@ -1,6 +1,6 @@
 import { devNull } from 'node:os';
 import { dirname } from 'node:path';
-import { quote } from '../input.ts';
+import { quote } from '../core/input.ts';
 import { findDevFolder, readSettings } from './dev/folder.ts';
 import { ownerOf } from './dev/ownership.ts';
 import { EXIT, Failure } from './exit.ts';

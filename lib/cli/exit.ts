@@ -1,4 +1,4 @@
-import { BucketlineError, type ErrorCode } from '../errors.ts';
+import { BucketlineError, type ErrorCode } from '../core/errors.ts';
 
 export const EXIT = {
   failed: 1,

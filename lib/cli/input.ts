@@ -3,8 +3,8 @@ import { open } from 'node:fs/promises';
 import { PassThrough, pipeline, type Readable } from 'node:stream';
 import { setImmediate } from 'node:timers/promises';
 import { getSystemErrorMap } from 'node:util';
-import { quote } from '../input.ts';
-import { LIMITS } from '../queue/limits.ts';
+import { quote } from '../core/input.ts';
+import { LIMITS } from '../core/limits.ts';
 import { EXIT, Failure } from './exit.ts';
 import { note } from './output.ts';
 

@@ -1,9 +1,10 @@
 import { constants } from 'node:os';
-import { hasCode, messageOf } from '../errors.ts';
-import type { Queue, Worker } from '../index.ts';
-import { quote } from '../input.ts';
-import type { Message } from '../queue/types.ts';
-import { sleep } from '../wait.ts';
+import type { Worker } from '../consumer/worker.ts';
+import { sleep } from '../core/deadline.ts';
+import { hasCode, messageOf } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import type { Message } from '../core/types.ts';
+import type { Queue } from '../library/queue.ts';
 import { runChild, StartFailure } from './child.ts';
 import { USER_ENVIRONMENT } from './environment.ts';
 import { variablesOf } from './message-variables.ts';

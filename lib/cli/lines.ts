@@ -1,5 +1,5 @@
-import { BucketlineError } from '../errors.ts';
-import { LIMITS } from '../queue/limits.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { LIMITS } from '../core/limits.ts';
 
 const LF = 0x0a;
 const CR = 0x0d;

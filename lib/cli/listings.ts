@@ -1,7 +1,7 @@
 import { isUtf8 } from 'node:buffer';
-import { hasCode } from '../errors.ts';
-import { LIMITS } from '../queue/limits.ts';
-import type { MessageView } from '../queue/types.ts';
+import { hasCode } from '../core/errors.ts';
+import { LIMITS } from '../core/limits.ts';
+import type { MessageView } from '../core/types.ts';
 import { type Cell, failureOfOutput, note, print, table } from './output.ts';
 import { withProgress } from './progress.ts';
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 import { CommanderError } from 'commander';
-import { messageOf } from '../errors.ts';
+import { messageOf } from '../core/errors.ts';
 import { EXIT, statusOf } from './exit.ts';
 import { failureOfOutput, note, print } from './output.ts';
 import { createProgram } from './program.ts';

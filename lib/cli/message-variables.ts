@@ -1,4 +1,4 @@
-import type { Message } from '../queue/types.ts';
+import type { Message } from '../core/types.ts';
 
 const ATTRIBUTE = 'BUCKETLINE_ATTRIBUTE_';
 

@@ -1,5 +1,5 @@
 import stringWidth from 'string-width';
-import type { Logger } from '../logger.ts';
+import type { Logger } from '../core/logger.ts';
 
 // Control characters drive a terminal, and the bidirectional ones reorder what it shows.
 const UNSAFE = /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu;

@@ -1,8 +1,8 @@
-import { hasCode, messageOf } from '../errors.ts';
-import type { Queue } from '../index.ts';
-import { BatchError } from '../queue/errors.ts';
-import type { MessageOptions } from '../queue/options.ts';
-import type { BatchOutcome } from '../queue/types.ts';
+import { BatchError } from '../core/enqueue-errors.ts';
+import { hasCode, messageOf } from '../core/errors.ts';
+import type { MessageOptions } from '../core/options.ts';
+import type { BatchOutcome } from '../core/types.ts';
+import type { Queue } from '../library/queue.ts';
 import { EXIT, Failure, statusOf } from './exit.ts';
 import { type InputLine, linesOf } from './lines.ts';
 import { count } from './output.ts';

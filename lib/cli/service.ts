@@ -1,11 +1,12 @@
-import type { Runtime } from '../delivery/runtime.ts';
-import { deliverToTargets } from '../delivery/targets.ts';
-import { messageOf } from '../errors.ts';
+import { sleep } from '../core/deadline.ts';
+import { messageOf } from '../core/errors.ts';
+import { MINUTE_MS } from '../core/limits.ts';
+import type { Logger } from '../core/logger.ts';
 import { listen } from '../http/server.ts';
-import type { Line } from '../index.ts';
-import type { Logger } from '../logger.ts';
-import { MINUTE_MS } from '../queue/limits.ts';
-import { sleep } from '../wait.ts';
+import type { Connection } from '../library/connect.ts';
+import type { Line } from '../library/line.ts';
+import type { Runtime } from '../library/runtime.ts';
+import { deliverToTargets } from '../push/targets.ts';
 import { EXIT, Failure } from './exit.ts';
 import { aborted, type StopRequests } from './signals.ts';
 
@@ -20,10 +21,11 @@ interface ServiceOptions {
 
 /** What the four functions do in Lambda, in one process, until it is asked to stop. */
 export async function runService(
-  line: Line,
+  connection: Connection,
   { host, ports, logger, stop, onListening }: ServiceOptions,
 ): Promise<void> {
-  const runtime: Runtime = { line: async () => line, env: process.env, logger };
+  const { line } = connection;
+  const runtime: Runtime = { connection: async () => connection, env: process.env, logger };
   const server = await listenOnFirst(runtime, host, ports);
   const ending = new AbortController();
   const { signal } = ending;

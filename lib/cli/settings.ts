@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { Settings, SettingsInput } from '../queue/settings.ts';
+import type { Settings, SettingsInput } from '../core/settings.ts';
 import { EXIT, Failure } from './exit.ts';
 import { table } from './output.ts';
 import { formatDuration, pairParser, parseDuration, parseInteger, parseWord } from './values.ts';

@@ -1,5 +1,5 @@
-import { hasCode } from '../errors.ts';
-import { type Wait, within } from '../wait.ts';
+import { type Deadline, within } from '../core/deadline.ts';
+import { hasCode } from '../core/errors.ts';
 
 interface Call<Item, Result> {
   item: Item;
@@ -9,7 +9,7 @@ interface Call<Item, Result> {
 }
 
 /** Gives one result for each item, in order. */
-type Run<Item, Result> = (items: [Item, ...Item[]], wait: Wait) => Promise<Result[]>;
+type Run<Item, Result> = (items: [Item, ...Item[]], deadline: Deadline) => Promise<Result[]>;
 
 /**
  * Calls under one key that come while a batch is running share the next batch. None joins one that has begun, so each
@@ -29,7 +29,7 @@ export class Batches<Item, Result> {
 
   add(key: string, item: Item): Promise<Result> {
     return new Promise((resolve, reject) => {
-      const call = { item, deadline: within(this.#timeoutMs).deadline, resolve, reject };
+      const call = { item, deadline: within(this.#timeoutMs).endsAt, resolve, reject };
       const waiting = this.#waiting.get(key);
       if (waiting) waiting.push(call);
       else void this.#serve(key, [call]);
@@ -43,7 +43,7 @@ export class Batches<Item, Result> {
     for (let first = waiting[0]; first; first = waiting[0]) {
       const calls = waiting.splice(0, this.#maxItems);
       try {
-        const results = await this.#run(calls.map(({ item }) => item) as [Item], { deadline: first.deadline });
+        const results = await this.#run(calls.map(({ item }) => item) as [Item], { endsAt: first.deadline });
         for (const [index, call] of calls.entries()) call.resolve(results[index] as Result);
       } catch (error) {
         // The batch had the deadline of its oldest call. The younger ones get the rest of their own time.

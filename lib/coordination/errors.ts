@@ -1,5 +1,5 @@
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
 
 const NAMES_SHOWN = 5;
 

@@ -1,11 +1,11 @@
 import { createHash, randomBytes, randomInt } from 'node:crypto';
 import { posix } from 'node:path';
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
-import { decodeRecord, encodeRecord } from '../record.ts';
-import type { Wait } from '../wait.ts';
-import { createRecord, replace } from '../znodes.ts';
+import type { Deadline } from '../core/deadline.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
+import { createRecord, replace } from '../zookeeper/records.ts';
 import { LIMITS } from './limits.ts';
 
 /*
@@ -59,10 +59,15 @@ export async function find<State extends Named>(
 }
 
 /** Makes the shard of a new home, or refuses the name if that is full. */
-export async function prepareShard(zookeeper: ZooKeeper, home: string, name: string, wait: Wait): Promise<void> {
+export async function prepareShard(
+  zookeeper: ZooKeeper,
+  home: string,
+  name: string,
+  deadline: Deadline,
+): Promise<void> {
   const shard = posix.dirname(home);
-  const stat = await zookeeper.stat(shard, wait);
-  if (!stat) return zookeeper.ensure(shard, wait);
+  const stat = await zookeeper.stat(shard, deadline);
+  if (!stat) return zookeeper.ensure(shard, deadline);
   if (stat.numChildren < LIMITS.children) return;
   throw new BucketlineError(
     'OVERLOADED',
@@ -97,16 +102,16 @@ export function countTimeout(home: string): Op {
   return { op: 'set', path: home };
 }
 
-export async function readTimeouts(zookeeper: ZooKeeper, home: string, wait: Wait): Promise<number> {
-  return ((await zookeeper.stat(home, wait))?.version ?? 0) >>> 0;
+export async function readTimeouts(zookeeper: ZooKeeper, home: string, deadline: Deadline): Promise<number> {
+  return ((await zookeeper.stat(home, deadline))?.version ?? 0) >>> 0;
 }
 
 export async function childPaths(zookeeper: ZooKeeper, parent: string, options: ReadOptions): Promise<string[]> {
   return ((await zookeeper.children(parent, options)) ?? []).map((child) => `${parent}/${child}`);
 }
 
-async function shardsOf(zookeeper: ZooKeeper, kind: Kind, wait: Wait): Promise<string[]> {
-  return (await childPaths(zookeeper, `/${kind}`, { ...wait, fresh: true })).filter((path) => /\/\d+$/.test(path));
+async function shardsOf(zookeeper: ZooKeeper, kind: Kind, deadline: Deadline): Promise<string[]> {
+  return (await childPaths(zookeeper, `/${kind}`, { ...deadline, fresh: true })).filter((path) => /\/\d+$/.test(path));
 }
 
 export function* windows(paths: string[]): Generator<string[]> {
@@ -116,16 +121,16 @@ export function* windows(paths: string[]): Generator<string[]> {
 /** What `read` makes of each home that comes after that of the name `after`, in the order of their paths. */
 export async function* listHomes<T>(
   zookeeper: ZooKeeper,
-  { kind, after, wait }: { kind: Kind; after: string | undefined; wait(): Wait },
-  read: (home: string, wait: Wait) => Promise<T | undefined>,
+  { kind, after, deadline }: { kind: Kind; after: string | undefined; deadline(): Deadline },
+  read: (home: string, deadline: Deadline) => Promise<T | undefined>,
 ): AsyncGenerator<T> {
   const last = after === undefined ? '' : homeOf(kind, after);
-  for (const shard of await shardsOf(zookeeper, kind, wait())) {
+  for (const shard of await shardsOf(zookeeper, kind, deadline())) {
     if (shard < posix.dirname(last)) continue;
     // A fan-in's alarm lies beside its home, and has an "@" in its name.
-    const homes = (await childPaths(zookeeper, shard, wait())).filter((path) => path > last && !path.includes('@'));
+    const homes = (await childPaths(zookeeper, shard, deadline())).filter((path) => path > last && !path.includes('@'));
     for (const window of windows(homes)) {
-      for (const item of await Promise.all(window.map((home) => read(home, wait())))) if (item) yield item;
+      for (const item of await Promise.all(window.map((home) => read(home, deadline())))) if (item) yield item;
     }
   }
 }
@@ -134,12 +139,12 @@ export async function* listHomes<T>(
 export async function visitShards(
   zookeeper: ZooKeeper,
   kind: Kind,
-  wait: () => Wait,
+  deadline: () => Deadline,
   visit: (path: string) => Promise<void>,
 ): Promise<void> {
-  const shards = await shardsOf(zookeeper, kind, wait());
+  const shards = await shardsOf(zookeeper, kind, deadline());
   const start = randomInt(shards.length || 1);
   for (const shard of [...shards.slice(start), ...shards.slice(0, start)]) {
-    for (const window of windows(await childPaths(zookeeper, shard, wait()))) await Promise.all(window.map(visit));
+    for (const window of windows(await childPaths(zookeeper, shard, deadline()))) await Promise.all(window.map(visit));
   }
 }

@@ -1,13 +1,15 @@
-import type { Context, FanInRef } from '../context.ts';
-import { parseInput } from '../input.ts';
-import { type Listing, listing } from '../listing.ts';
-import type { Wait } from '../wait.ts';
+import type { Deadline } from '../core/deadline.ts';
+import { parseInput } from '../core/input.ts';
+import { type Listing, listing } from '../core/listing.ts';
+import type { FanInRef } from '../core/message-types.ts';
+import type { Stores } from '../storage/stores.ts';
 import type { ZooKeeper } from '../zookeeper/index.ts';
 import { Barrier } from './barrier/index.ts';
 import { barrierStatus } from './barrier/status.ts';
 import { Arrivals } from './fan-in/arrivals.ts';
 import { FanIn } from './fan-in/index.ts';
 import { listRefusals } from './fan-in/refusals.ts';
+import type { FanInQueues } from './fan-in/store.ts';
 import { readSummary } from './fan-in/store.ts';
 import type { FanInSummary, RefusedArrival } from './fan-in/types.ts';
 import { type Kind, listHomes } from './homes.ts';
@@ -30,11 +32,11 @@ export class Coordination {
   readonly #sequences: Sequences;
   readonly #arrivals: Arrivals;
 
-  constructor(context: Context) {
-    this.#scope = new Scope(context);
+  constructor(stores: Stores, queues: FanInQueues) {
+    this.#scope = new Scope(stores);
     this.#locks = new Locks(this.#scope);
-    this.#sequences = new Sequences(context);
-    this.#arrivals = new Arrivals(this.#scope);
+    this.#sequences = new Sequences(stores);
+    this.#arrivals = new Arrivals(this.#scope, queues);
   }
 
   barrier(name: string, options: BarrierOptions = {}): Barrier {
@@ -57,8 +59,8 @@ export class Coordination {
     return new FanIn(this.#scope, this.#arrivals, parseInput(nameSchema, name, 'fan-in name'));
   }
 
-  arrive(fanIn: FanInRef, outcome: { failed: boolean; result?: unknown }, wait: Wait): Promise<void> {
-    return this.#arrivals.byMessage(fanIn, outcome, wait);
+  arrive(fanIn: FanInRef, outcome: { failed: boolean; result?: unknown }, deadline: Deadline): Promise<void> {
+    return this.#arrivals.byMessage(fanIn, outcome, deadline);
   }
 
   listBarriers(options: ListNamesOptions = {}): Listing<BarrierStatus> {
@@ -74,7 +76,7 @@ export class Coordination {
   }
 
   listRefusedArrivals(): Listing<RefusedArrival> {
-    return listing(() => listRefusals(this.#scope.context.zookeeper, () => this.#scope.wait()));
+    return listing(() => listRefusals(this.#scope.stores.zookeeper, () => this.#scope.deadline()));
   }
 
   close(): Promise<void> {
@@ -84,11 +86,11 @@ export class Coordination {
   #list<T>(
     kind: Kind,
     options: ListNamesOptions,
-    read: (zookeeper: ZooKeeper, home: string, wait: Wait) => Promise<T | undefined>,
+    read: (zookeeper: ZooKeeper, home: string, deadline: Deadline) => Promise<T | undefined>,
   ): Listing<T> {
     const { after } = parseInput(listNamesOptionsSchema, options, 'listing option');
-    const { zookeeper } = this.#scope.context;
-    const range = { kind, after, wait: (): Wait => this.#scope.wait() };
-    return listing(() => listHomes(zookeeper, range, (home, wait) => read(zookeeper, home, wait)));
+    const { zookeeper } = this.#scope.stores;
+    const range = { kind, after, deadline: (): Deadline => this.#scope.deadline() };
+    return listing(() => listHomes(zookeeper, range, (home, deadline) => read(zookeeper, home, deadline)));
   }
 }

@@ -1,4 +1,4 @@
-import { DAY_MS, HOUR_MS, MINUTE_MS } from '../queue/limits.ts';
+import { DAY_MS, HOUR_MS, MINUTE_MS } from '../core/limits.ts';
 
 /** Every bound of the coordination recipes. Each one's page in docs/ explains its own. */
 export const LIMITS = {

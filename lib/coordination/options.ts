@@ -1,7 +1,7 @@
 import * as z from 'zod';
-import { DAY_MS } from '../queue/limits.ts';
-import { duration, messageOptionsSchema, signal, text } from '../queue/options.ts';
-import { queueNameSchema } from '../queue/settings.ts';
+import { DAY_MS } from '../core/limits.ts';
+import { duration, messageOptionsSchema, signal, text } from '../core/options.ts';
+import { queueNameSchema } from '../core/settings.ts';
 import { LIMITS } from './limits.ts';
 
 const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stringify(value));

@@ -1,7 +1,8 @@
 import { setMaxListeners } from 'node:events';
-import type { Context } from '../context.ts';
-import { BucketlineError, hasCode, messageOf } from '../errors.ts';
-import { sleep, type Wait, within } from '../wait.ts';
+import { unlessAborted } from '../core/abort.ts';
+import { type Deadline, sleep, within } from '../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import type { Stores } from '../storage/stores.ts';
 import type { Session } from '../zookeeper/index.ts';
 import { Batches } from './batches.ts';
 import type { WaitOptions } from './options.ts';
@@ -24,51 +25,41 @@ export interface Patience {
  * A wait that lasts as long as a session. Under it a write's outcome is unknown only if its connection was lost, and
  * ZooKeeper takes nothing more from that connection once the session has moved. So the next write settles the doubt.
  */
-export interface Bound extends Wait {
+export interface Bound extends Deadline {
   session: Session;
   signal: AbortSignal;
 }
 
 export function boundTo(session: Session): Bound {
-  return { session, signal: session.signal, deadline: Infinity };
-}
-
-/** Settles as `work` does, or throws the signal's reason if that is aborted first. */
-export function unlessAborted<T>(signal: AbortSignal, work: Promise<T>): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const abort = (): void => reject(signal.reason);
-    if (signal.aborted) abort();
-    signal.addEventListener('abort', abort);
-    work.then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
-  });
+  return { session, signal: session.signal, endsAt: Infinity };
 }
 
 /** The waits of one connection: how they outlast its sessions, and how they end. */
 export class Scope {
-  readonly context: Context;
+  readonly stores: Stores;
   readonly closing: AbortSignal;
   readonly #closing = new AbortController();
   readonly #pending = new Set<Promise<unknown>>();
-  readonly #shared: Batches<(wait: Wait) => Promise<unknown>, unknown>;
+  readonly #shared: Batches<(deadline: Deadline) => Promise<unknown>, unknown>;
   #closed = false;
 
-  constructor(context: Context) {
-    this.context = context;
+  constructor(stores: Stores) {
+    this.stores = stores;
     this.closing = this.#closing.signal;
     setMaxListeners(0, this.closing);
-    this.#shared = new Batches(context, async (works, wait) => {
-      const result = await works[0](wait);
+    this.#shared = new Batches(stores, async (works, deadline) => {
+      const result = await works[0](deadline);
       return works.map(() => result);
     });
   }
 
   /** The deadline of one call. */
-  wait(): Wait {
-    return within(this.context.timeoutMs);
+  deadline(): Deadline {
+    return within(this.stores.timeoutMs);
   }
 
   /** Does once what many waiters of this process need at the same moment. */
-  share<T>(key: string, work: (wait: Wait) => Promise<T>): Promise<T> {
+  share<T>(key: string, work: (deadline: Deadline) => Promise<T>): Promise<T> {
     return this.#shared.add(key, work) as Promise<T>;
   }
 
@@ -77,7 +68,7 @@ export class Scope {
     this.#track(
       work.catch((error: unknown) => {
         const level = hasCode(error, 'UNAVAILABLE', 'LEASE_LOST') ? 'debug' : 'warn';
-        this.context.logger[level]({ error: messageOf(error) }, 'Coordination could not finish a step');
+        this.stores.logger[level]({ error: messageOf(error) }, 'Coordination could not finish a step');
       }),
     );
   }
@@ -126,7 +117,7 @@ export class Scope {
     let session: Session | undefined;
     for (;;) {
       try {
-        session = await this.context.zookeeper.session(this.wait());
+        session = await this.stores.zookeeper.session(this.deadline());
         return await step(boundTo(session));
       } catch (error) {
         if (this.#closed || !hasCode(error, 'UNAVAILABLE', 'LEASE_LOST')) throw error;

@@ -1,11 +1,11 @@
 import * as z from 'zod';
-import type { Context } from '../context.ts';
-import { BucketlineError } from '../errors.ts';
-import { parseInput, quote } from '../input.ts';
-import { encodeRecord } from '../record.ts';
-import type { Wait } from '../wait.ts';
-import { createRecord, readRecord, untilWon } from '../znodes.ts';
+import type { Deadline } from '../core/deadline.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { parseInput, quote } from '../core/input.ts';
+import { encodeRecord } from '../core/record.ts';
+import type { Stores } from '../storage/stores.ts';
 import type { Op, ZooKeeper } from '../zookeeper/index.ts';
+import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
 import { Batches } from './batches.ts';
 import { homeOf, prepareShard } from './homes.ts';
 
@@ -34,9 +34,9 @@ const nextOptionsSchema = z.lazy(() => z.strictObject({ above: z.int().min(0).ma
 export class Sequences {
   readonly #draws: Batches<Draw, number>;
 
-  constructor(context: Context) {
-    this.#draws = new Batches({ timeoutMs: context.timeoutMs, maxItems: CALLS_PER_WRITE }, (draws, wait) =>
-      draw(context.zookeeper, draws, wait),
+  constructor(stores: Stores) {
+    this.#draws = new Batches({ timeoutMs: stores.timeoutMs, maxItems: CALLS_PER_WRITE }, (draws, deadline) =>
+      draw(stores.zookeeper, draws, deadline),
     );
   }
 
@@ -55,19 +55,19 @@ export class Sequences {
  * A number is the sequence's base plus the version of its counter, which each call raises by one. No write depends on
  * the count, so processes that come together do not make each other retry.
  */
-function draw(zookeeper: ZooKeeper, draws: [Draw, ...Draw[]], wait: Wait): Promise<number[]> {
+function draw(zookeeper: ZooKeeper, draws: [Draw, ...Draw[]], deadline: Deadline): Promise<number[]> {
   const { name } = draws[0];
   const home = homeOf('sequences', name);
   const above = Math.max(...draws.map((one) => one.above));
-  return untilWon(`advance sequence ${quote(name)}`, wait, async () => {
-    const base = (await readRecord<{ base: number }>(zookeeper, home, wait))?.value.base;
+  return retryOnConflict(`advance sequence ${quote(name)}`, deadline, async () => {
+    const base = (await readRecord<{ base: number }>(zookeeper, home, deadline))?.value.base;
     if (base === undefined) {
-      await prepareShard(zookeeper, home, name, wait);
-      await zookeeper.commit([createRecord(home, { name, base: above }), ...createCounter(home, above)], wait);
+      await prepareShard(zookeeper, home, name, deadline);
+      await zookeeper.commit([createRecord(home, { name, base: above }), ...createCounter(home, above)], deadline);
       return undefined;
     }
     const counter = `${home}/${base}`;
-    const count = (await zookeeper.stat(counter, wait))?.version;
+    const count = (await zookeeper.stat(counter, deadline))?.version;
     if (count === undefined) return undefined;
     if (!Number.isSafeInteger(base + 2 ** 31)) {
       throw new BucketlineError('OVERLOADED', `Sequence ${quote(name)} has no safe integer left. Use another name.`);
@@ -77,14 +77,14 @@ function draw(zookeeper: ZooKeeper, draws: [Draw, ...Draw[]], wait: Wait): Promi
         { op: 'check', path: `${counter}-open` },
         ...draws.map((): Op => ({ op: 'set', path: counter })),
       ];
-      const commit = await zookeeper.commit(ops, wait);
+      const commit = await zookeeper.commit(ops, deadline);
       if (commit.outcome === 'committed')
         return commit.results.flatMap(({ stat }) => (stat ? base + stat.version : []));
       // The numbers of a lost reply are passed over. A refusal means that the counter was closed, perhaps by a caller
       // that died.
       if (commit.outcome === 'unknown') return undefined;
     }
-    await replaceCounter(zookeeper, { name, home, base, above }, wait);
+    await replaceCounter(zookeeper, { name, home, base, above }, deadline);
     return undefined;
   });
 }
@@ -100,13 +100,13 @@ function createCounter(home: string, base: number): Op[] {
 async function replaceCounter(
   zookeeper: ZooKeeper,
   { name, home, base, above }: Draw & { home: string; base: number },
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<void> {
   const counter = `${home}/${base}`;
-  if ((await zookeeper.commit([{ op: 'delete', path: `${counter}-open` }], wait)).outcome === 'unknown') return;
-  const version = (await zookeeper.stat(counter, wait))?.version;
+  if ((await zookeeper.commit([{ op: 'delete', path: `${counter}-open` }], deadline)).outcome === 'unknown') return;
+  const version = (await zookeeper.stat(counter, deadline))?.version;
   if (version === undefined) return;
   const next = Math.max(base + Math.max(version, 1), above);
   const record: Op = { op: 'set', path: home, data: encodeRecord({ name, base: next }) };
-  await zookeeper.commit([{ op: 'delete', path: counter, version }, record, ...createCounter(home, next)], wait);
+  await zookeeper.commit([{ op: 'delete', path: counter, version }, record, ...createCounter(home, next)], deadline);
 }

@@ -76,11 +76,3 @@ export interface LockStatus {
     expiries: number;
   };
 }
-
-export interface CoordinationSweep {
-  /** Fan-ins whose message this pass enqueued, because they timed out or their last caller died. */
-  firedFanIns: number;
-  removedFanIns: number;
-  removedBarriers: number;
-  removedLocks: number;
-}

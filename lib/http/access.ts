@@ -1,7 +1,7 @@
 import { timingSafeEqual } from 'node:crypto';
-import type { Runtime } from '../delivery/runtime.ts';
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import type { Runtime } from '../library/runtime.ts';
 import { HttpError } from './problems.ts';
 import { sharedCalls } from './shared-calls.ts';
 import { digest, findToken, type Scope, tokenId } from './tokens.ts';
@@ -43,7 +43,7 @@ function faultOf(token: string): string | undefined {
 /** Makes the function that tells from an Authorization header who is calling. */
 export function authenticator(runtime: Runtime): (authorization: string | undefined) => Promise<Caller> {
   const admin = digest(adminTokenOf(runtime.env));
-  const find = sharedCalls(async (token) => findToken(await runtime.line(), token));
+  const find = sharedCalls(async (token) => findToken((await runtime.connection()).stores, token));
   return async (authorization) => {
     const token = /^\s*bearer +(\S+)\s*$/i.exec(authorization ?? '')?.[1];
     if (!token) {

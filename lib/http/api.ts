@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import type { Runtime } from '../delivery/runtime.ts';
+import type { Runtime } from '../library/runtime.ts';
 import { enqueueRoutes } from './enqueue.ts';
 import { type HttpHandler, httpHandler } from './handler.ts';
 import { timed } from './metrics/process.ts';

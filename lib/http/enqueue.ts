@@ -1,4 +1,4 @@
-import type { Runtime } from '../delivery/runtime.ts';
+import type { Runtime } from '../library/runtime.ts';
 import { type HttpHandler, httpHandler } from './handler.ts';
 import type { Route } from './route.ts';
 import { messageRoutes } from './routes/messages.ts';

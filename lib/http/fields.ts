@@ -1,6 +1,6 @@
 import * as z from 'zod';
-import { parseInstant } from '../instant.ts';
-import { queueNameSchema } from '../queue/settings.ts';
+import { parseInstant } from '../core/instant.ts';
+import { queueNameSchema } from '../core/settings.ts';
 
 /** A plus that was not escaped in a query string arrives as a space. */
 const LOST_PLUS = /^(\s*\d{4}-[\d-]+[t ]\d\d:[\d:.,]+) {1,2}(?=\d\d(:?\d\d)?\s*$)/i;

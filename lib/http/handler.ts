@@ -2,9 +2,9 @@ import middy from '@middy/core';
 import httpRouter from '@middy/http-router';
 import type { Context } from 'aws-lambda';
 import * as z from 'zod';
-import type { Runtime } from '../delivery/runtime.ts';
-import { BucketlineError, messageOf } from '../errors.ts';
-import { parseInput, quote } from '../input.ts';
+import { BucketlineError, messageOf } from '../core/errors.ts';
+import { parseInput, quote } from '../core/input.ts';
+import type { Runtime } from '../library/runtime.ts';
 import { ANONYMOUS, assertScope, assertSees, authenticator, type Caller } from './access.ts';
 import { bytes } from './fields.ts';
 import { parseJson } from './json.ts';
@@ -45,7 +45,8 @@ export function httpHandler(runtime: Runtime, routes: Route[]): HttpHandler {
         headers,
         caller,
         runtime,
-        line: () => runtime.line(),
+        line: async () => (await runtime.connection()).line,
+        stores: async () => (await runtime.connection()).stores,
         hangUp: () => context.hangUp?.(),
         timeLeftMs: () => timeLeftMs(context),
       };

@@ -1,5 +1,5 @@
-import { BucketlineError, messageOf } from '../errors.ts';
-import { quote } from '../input.ts';
+import { BucketlineError, messageOf } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
 import { HTTP_LIMITS } from './limits.ts';
 
 /** It drops a byte order mark. */

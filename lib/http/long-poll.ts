@@ -1,4 +1,3 @@
-import { contextOf } from '../line.ts';
 import { invalidToken } from './access.ts';
 import { HTTP_LIMITS } from './limits.ts';
 import type { Call } from './route.ts';
@@ -19,17 +18,17 @@ export async function longPoll<T>(
   hangUp?.addEventListener('abort', () => controller.abort(hangUp.reason), { once: true });
 
   const { token } = call.caller;
-  const line = await call.line();
+  const stores = await call.stores();
   let refusal: unknown;
   const check = async (): Promise<void> => {
     try {
-      if (token && !(await findToken(line, token, watch))) throw invalidToken();
+      if (token && !(await findToken(stores, token, watch))) throw invalidToken();
     } catch (error) {
       refusal = error;
       controller.abort(error);
     }
   };
-  const watch = contextOf(line).zookeeper.watch(check);
+  const watch = stores.zookeeper.watch(check);
   try {
     if (waitMs > 0) void check();
     const result = await poll({

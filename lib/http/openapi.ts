@@ -1,6 +1,6 @@
 import { STATUS_CODES } from 'node:http';
 import * as z from 'zod';
-import { ERROR_CODES } from '../errors.ts';
+import { ERROR_CODES } from '../core/errors.ts';
 import type { Access } from './access.ts';
 import { bytes } from './fields.ts';
 import type { Route } from './route.ts';

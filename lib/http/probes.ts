@@ -1,6 +1,6 @@
-import type { Context } from '../context.ts';
-import { messageOf } from '../errors.ts';
-import { within } from '../wait.ts';
+import { within } from '../core/deadline.ts';
+import { messageOf } from '../core/errors.ts';
+import type { Stores } from '../storage/stores.ts';
 
 /** Shorter than a call's usual deadline, because whoever probes gives up on a slow answer. */
 const PROBE_MS = 2000;
@@ -13,11 +13,11 @@ export interface Probe {
 }
 
 /** Asks each store for something small. It never throws. */
-export function probeStores({ zookeeper, payloads }: Context): Promise<Probe[]> {
-  const wait = within(PROBE_MS);
+export function probeStores({ zookeeper, s3 }: Stores): Promise<Probe[]> {
+  const deadline = within(PROBE_MS);
   return Promise.all([
-    probe('ZooKeeper', () => zookeeper.stat('/', { ...wait, fresh: true })),
-    probe('S3', () => payloads.get('healthz', wait)),
+    probe('ZooKeeper', () => zookeeper.stat('/', { ...deadline, fresh: true })),
+    probe('S3', () => s3.get('healthz', deadline)),
   ]);
 }
 

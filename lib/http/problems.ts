@@ -1,5 +1,5 @@
 import { STATUS_CODES } from 'node:http';
-import { BucketlineError, type ErrorCode } from '../errors.ts';
+import { BucketlineError, type ErrorCode } from '../core/errors.ts';
 import { HTTP_LIMITS } from './limits.ts';
 import { Reply } from './reply.ts';
 

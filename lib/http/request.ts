@@ -1,5 +1,5 @@
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
 import { refuseProto } from './json.ts';
 import { HTTP_LIMITS } from './limits.ts';
 import { HttpError, tooLarge } from './problems.ts';

@@ -1,6 +1,7 @@
 import type * as z from 'zod';
-import type { Runtime } from '../delivery/runtime.ts';
-import type { Line } from '../index.ts';
+import type { Line } from '../library/line.ts';
+import type { Runtime } from '../library/runtime.ts';
+import type { Stores } from '../storage/stores.ts';
 import type { Access, Caller } from './access.ts';
 import type { Reply } from './reply.ts';
 import type { RequestHeaders } from './request.ts';
@@ -15,6 +16,8 @@ export interface Call<Params = unknown, Query = unknown, Body = unknown> {
   runtime: Runtime;
   /** The connection, which is made on first use. */
   line(): Promise<Line>;
+  /** Its stores, for the API's own records and probes. */
+  stores(): Promise<Stores>;
   /** Aborted when the caller hangs up or the local server closes. Lambda tells a function of neither. */
   hangUp(): AbortSignal | undefined;
   /** How long work may go on and still leave time to answer. */

@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { createServer, type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
 import type { AddressInfo } from 'node:net';
 import type { Duplex } from 'node:stream';
-import type { Runtime } from '../delivery/runtime.ts';
+import type { Runtime } from '../library/runtime.ts';
 import { apiHandler } from './api.ts';
 import { HTTP_LIMITS } from './limits.ts';
 import { HttpError, problem, tooLarge } from './problems.ts';

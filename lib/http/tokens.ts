@@ -1,13 +1,12 @@
 import { hash, randomBytes, timingSafeEqual } from 'node:crypto';
 import * as z from 'zod';
-import { BucketlineError } from '../errors.ts';
-import type { Line } from '../index.ts';
-import { parseInput, quote } from '../input.ts';
-import { contextOf } from '../line.ts';
-import { queueNameSchema } from '../queue/settings.ts';
-import { within } from '../wait.ts';
-import { createRecord, readRecord } from '../znodes.ts';
+import { within } from '../core/deadline.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { parseInput, quote } from '../core/input.ts';
+import { queueNameSchema } from '../core/settings.ts';
+import type { Stores } from '../storage/stores.ts';
 import type { Watch } from '../zookeeper/index.ts';
+import { createRecord, readRecord } from '../zookeeper/records.ts';
 import { boundedArray } from './fields.ts';
 import { HTTP_LIMITS } from './limits.ts';
 
@@ -43,14 +42,14 @@ export function digest(token: string): Buffer {
 
 /** The token is in the result and nowhere else: only its hash is stored. */
 export async function createToken(
-  line: Line,
+  stores: Stores,
   options: { scopes: string[]; queues?: string[] },
 ): Promise<TokenInfo & { token: string }> {
   const { scopes, queues } = parseInput(tokenOptionsSchema, options, 'token option');
-  const { zookeeper, timeoutMs } = contextOf(line);
-  const wait = within(timeoutMs);
-  await zookeeper.ensure(TOKENS, wait);
-  if (((await zookeeper.stat(TOKENS, wait))?.numChildren ?? 0) >= HTTP_LIMITS.tokens) {
+  const { zookeeper, timeoutMs } = stores;
+  const deadline = within(timeoutMs);
+  await zookeeper.ensure(TOKENS, deadline);
+  if (((await zookeeper.stat(TOKENS, deadline))?.numChildren ?? 0) >= HTTP_LIMITS.tokens) {
     throw new BucketlineError('OVERLOADED', `There are already ${HTTP_LIMITS.tokens} tokens. Revoke some.`);
   }
   const id = randomBytes(8).toString('hex');
@@ -62,42 +61,42 @@ export async function createToken(
     createdAt: Date.now(),
   };
   for (;;) {
-    const commit = await zookeeper.commit([createRecord(`${TOKENS}/${id}`, stored)], wait);
+    const commit = await zookeeper.commit([createRecord(`${TOKENS}/${id}`, stored)], deadline);
     if (commit.outcome === 'unknown') continue;
     // The id is random, so a node that exists is from a try whose reply was lost.
     if (commit.outcome === 'committed' || commit.reason === 'node-exists') return { ...infoOf(id, stored), token };
-    await zookeeper.ensure(TOKENS, wait);
+    await zookeeper.ensure(TOKENS, deadline);
   }
 }
 
 /** In the order of their ids. */
-export async function listTokens(line: Line, page: { after?: string; limit?: number } = {}): Promise<TokenInfo[]> {
-  const { zookeeper, timeoutMs } = contextOf(line);
-  const wait = within(timeoutMs);
-  const all = (await zookeeper.children(TOKENS, { ...wait, fresh: true })) ?? [];
+export async function listTokens(stores: Stores, page: { after?: string; limit?: number } = {}): Promise<TokenInfo[]> {
+  const { zookeeper, timeoutMs } = stores;
+  const deadline = within(timeoutMs);
+  const all = (await zookeeper.children(TOKENS, { ...deadline, fresh: true })) ?? [];
   const ids = all.filter((id) => id > (page.after ?? '')).slice(0, page.limit);
   const tokens = ids.map(async (id) => {
-    const stored = await readRecord<StoredToken>(zookeeper, `${TOKENS}/${id}`, wait);
+    const stored = await readRecord<StoredToken>(zookeeper, `${TOKENS}/${id}`, deadline);
     return stored ? [infoOf(id, stored.value)] : [];
   });
   return (await Promise.all(tokens)).flat();
 }
 
-export async function revokeToken(line: Line, id: string): Promise<void> {
+export async function revokeToken(stores: Stores, id: string): Promise<void> {
   if (TOKEN.test(id)) {
     throw new BucketlineError('INVALID_INPUT', `That is a whole token. Revoke it by its id, ${id.split('_')[1]}.`);
   }
-  if (!ID.test(id) || !(await deleteToken(line, id))) {
+  if (!ID.test(id) || !(await deleteToken(stores, id))) {
     throw new BucketlineError('NOT_FOUND', `No token has the id ${quote(id)}. It may have been revoked already.`);
   }
 }
 
 /** Tells whether there was one. After a try whose reply was lost, a missing node is taken for that try's work. */
-async function deleteToken(line: Line, id: string): Promise<boolean> {
-  const { zookeeper, timeoutMs } = contextOf(line);
-  const wait = within(timeoutMs);
+async function deleteToken(stores: Stores, id: string): Promise<boolean> {
+  const { zookeeper, timeoutMs } = stores;
+  const deadline = within(timeoutMs);
   for (let tries = 0; ; tries++) {
-    const { outcome } = await zookeeper.commit([{ op: 'delete', path: `${TOKENS}/${id}` }], wait);
+    const { outcome } = await zookeeper.commit([{ op: 'delete', path: `${TOKENS}/${id}` }], deadline);
     if (outcome !== 'unknown') return outcome === 'committed' || tries > 0;
   }
 }
@@ -108,10 +107,10 @@ export function tokenId(token: string): string | undefined {
 }
 
 /** What a token may do. The read is fresh, because a lagging ZooKeeper server may still hold a revoked one. */
-export async function findToken(line: Line, token: string, watch?: Watch): Promise<TokenInfo | undefined> {
+export async function findToken(stores: Stores, token: string, watch?: Watch): Promise<TokenInfo | undefined> {
   const id = tokenId(token);
   if (!id) return undefined;
-  const { zookeeper, timeoutMs } = contextOf(line);
+  const { zookeeper, timeoutMs } = stores;
   const options = { ...within(timeoutMs), fresh: true, watch };
   const stored = (await readRecord<StoredToken>(zookeeper, `${TOKENS}/${id}`, options))?.value;
   return stored && timingSafeEqual(Buffer.from(stored.sha256, 'hex'), digest(token)) ? infoOf(id, stored) : undefined;

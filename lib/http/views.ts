@@ -1,6 +1,6 @@
 import * as z from 'zod';
-import { hasCode } from '../errors.ts';
-import type { MessageView } from '../queue/types.ts';
+import { hasCode } from '../core/errors.ts';
+import type { MessageView } from '../core/types.ts';
 import { HTTP_LIMITS } from './limits.ts';
 
 export const messageSchema = z.object({

@@ -1,5 +1,5 @@
-import { BucketlineError } from '../errors.ts';
-import { DEFAULT_TIMEOUT_MS, type Wait } from '../wait.ts';
+import { DEFAULT_TIMEOUT_MS, type Deadline } from '../core/deadline.ts';
+import { BucketlineError } from '../core/errors.ts';
 import { Deadlines, type Waiting } from './deadlines.ts';
 import { type Channel, Link, type LinkEvents } from './link.ts';
 import type { Settings } from './settings.ts';
@@ -11,8 +11,8 @@ interface Call extends Waiting {
 }
 
 /** The same wait with its deadline fixed, for a call that has several steps. */
-export function pinned({ deadline, signal }: Wait = {}): Wait & { deadline: number } {
-  return { deadline: deadline ?? performance.now() + DEFAULT_TIMEOUT_MS, signal };
+export function pinned({ endsAt, signal }: Deadline = {}): Deadline & { endsAt: number } {
+  return { endsAt: endsAt ?? performance.now() + DEFAULT_TIMEOUT_MS, signal };
 }
 
 /** Holds calls until there is a connection, starts them in order, and ends each one on time. */
@@ -42,14 +42,14 @@ export class Calls {
    */
   attempt<T>(options: CommitOptions, send: (channel: Channel) => Promise<T>): Promise<T | undefined> {
     return new Promise((resolve, reject) => {
-      const { deadline, signal } = pinned(options);
+      const { endsAt, signal } = pinned(options);
       const { session } = options;
       const channel = this.#link.live();
-      if (this.#over(deadline, signal) || (session && !session.alive())) throw this.#failure(signal, session);
+      if (this.#over(endsAt, signal) || (session && !session.alive())) throw this.#failure(signal, session);
 
       let started = false;
       const call: Call = {
-        deadline,
+        endsAt,
         signal,
         session,
         start: (live) => {
@@ -74,11 +74,11 @@ export class Calls {
   }
 
   /** Waits for work that others share, for no longer than this caller may. */
-  join<T>(wait: Wait, work: () => Promise<T>): Promise<T> {
+  join<T>(deadline: Deadline, work: () => Promise<T>): Promise<T> {
     return new Promise((resolve, reject) => {
-      const { deadline, signal } = pinned(wait);
-      if (this.#over(deadline, signal)) throw this.#failure(signal);
-      const waiting = { deadline, signal, giveUp: () => reject(this.#failure(signal)) };
+      const { endsAt, signal } = pinned(deadline);
+      if (this.#over(endsAt, signal)) throw this.#failure(signal);
+      const waiting = { endsAt, signal, giveUp: () => reject(this.#failure(signal)) };
       this.#deadlines.add(waiting);
       this.#settle(waiting, work(), resolve, reject);
     });
@@ -99,7 +99,7 @@ export class Calls {
       const channel = this.#link.live();
       if (!channel) return;
       this.#held.delete(call);
-      if (this.#over(call.deadline, call.signal)) call.giveUp();
+      if (this.#over(call.endsAt, call.signal)) call.giveUp();
       else this.#start(call, channel);
     }
   }
@@ -122,8 +122,8 @@ export class Calls {
     );
   }
 
-  #over(deadline: number, signal: AbortSignal | undefined): boolean {
-    return this.#closed || signal?.aborted || deadline <= performance.now();
+  #over(endsAt: number, signal: AbortSignal | undefined): boolean {
+    return this.#closed || signal?.aborted || endsAt <= performance.now();
   }
 
   #failure(signal?: AbortSignal, session?: Session): unknown {

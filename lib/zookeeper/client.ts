@@ -1,5 +1,5 @@
-import { hasCode } from '../errors.ts';
-import { sleep, timeLeft, type Wait } from '../wait.ts';
+import { type Deadline, sleep, timeLeft } from '../core/deadline.ts';
+import { hasCode } from '../core/errors.ts';
 import { Access } from './access.ts';
 import { Calls, pinned } from './calls.ts';
 import { ServerClock } from './clock.ts';
@@ -64,8 +64,8 @@ export class ZooKeeper {
   }
 
   /** The live session. It connects, or makes a new session, when there is none. */
-  async session(wait?: Wait): Promise<Session> {
-    const limit = pinned(wait);
+  async session(deadline?: Deadline): Promise<Session> {
+    const limit = pinned(deadline);
     for (;;) {
       const session = await this.#calls.attempt(limit, async (channel) => channel.session);
       if (session) return session;
@@ -125,8 +125,8 @@ export class ZooKeeper {
   }
 
   /** Makes a node and its missing parents. It is harmless to repeat or to race. */
-  async ensure(path: string, wait?: Wait): Promise<void> {
-    const limit = pinned(wait);
+  async ensure(path: string, deadline?: Deadline): Promise<void> {
+    const limit = pinned(deadline);
     // An operator may have made the root under a parent where this client may not even try to create it.
     if (path === '/' && (await this.stat('/', { ...limit, fresh: true }))) return;
     const commit = async (op: Op): Promise<Commit> => outcomeOf('', [op], await this.#transact([op], limit));
@@ -134,15 +134,15 @@ export class ZooKeeper {
   }
 
   /** Deletes a node and all below it. It is harmless to repeat or to race. */
-  remove(path: string, wait?: Wait): Promise<void> {
-    return removeTree(this, path, pinned(wait));
+  remove(path: string, deadline?: Deadline): Promise<void> {
+    return removeTree(this, path, pinned(deadline));
   }
 
   /** ZooKeeper's time. It costs a write only when no recent commit has shown it. */
-  async clock(wait?: Wait): Promise<Clock> {
+  async clock(deadline?: Deadline): Promise<Clock> {
     this.#calls.assertOpen();
     if (this.#clock.trusted()) return this.#clock;
-    const limit = pinned(wait);
+    const limit = pinned(deadline);
     const write = (): Promise<boolean> => {
       this.#clockWrite ??= this.#writeClock().finally(() => {
         this.#clockWrite = undefined;

@@ -1,6 +1,6 @@
 import net from 'node:net';
 import tls from 'node:tls';
-import { messageOf } from '../errors.ts';
+import { messageOf } from '../core/errors.ts';
 import { CONNECTION_LOSS, OK, spoilsConnection } from './codes.ts';
 import { frameSplitter } from './frames.ts';
 import { ageOf, type Moment, now } from './moment.ts';

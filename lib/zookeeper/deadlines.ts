@@ -1,6 +1,6 @@
 /** Something that is being waited for. */
 export interface Waiting {
-  deadline: number;
+  endsAt: number;
   signal: AbortSignal | undefined;
   /** Called at most once, when the deadline has passed or the signal is aborted. */
   giveUp(): void;
@@ -19,7 +19,7 @@ export class Deadlines {
 
   add(waiting: Waiting): void {
     this.#all.add(waiting);
-    if (waiting.deadline < this.#next) this.#schedule(waiting.deadline);
+    if (waiting.endsAt < this.#next) this.#schedule(waiting.endsAt);
     const { signal } = waiting;
     if (!signal) return;
     const others = this.#bySignal.get(signal);
@@ -56,10 +56,10 @@ export class Deadlines {
     waiting.giveUp();
   }
 
-  #schedule(deadline: number): void {
+  #schedule(endsAt: number): void {
     clearTimeout(this.#timer);
-    this.#next = deadline;
-    const delayMs = Math.min(MAX_DELAY_MS, Math.max(MIN_DELAY_MS, deadline - performance.now()));
+    this.#next = endsAt;
+    const delayMs = Math.min(MAX_DELAY_MS, Math.max(MIN_DELAY_MS, endsAt - performance.now()));
     // The pass runs after the sockets are read, so that a reply that has already arrived still counts.
     this.#timer = setTimeout(() => setImmediate(() => this.#pass()), delayMs).unref();
   }
@@ -69,8 +69,8 @@ export class Deadlines {
     this.#next = Number.POSITIVE_INFINITY;
     let next = this.#next;
     for (const waiting of this.#all) {
-      if (waiting.deadline <= time) this.#giveUp(waiting);
-      else next = Math.min(next, waiting.deadline);
+      if (waiting.endsAt <= time) this.#giveUp(waiting);
+      else next = Math.min(next, waiting.endsAt);
     }
     if (next < this.#next) this.#schedule(next);
   }

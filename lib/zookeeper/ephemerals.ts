@@ -1,4 +1,4 @@
-import { BucketlineError } from '../errors.ts';
+import { BucketlineError } from '../core/errors.ts';
 import { CONNECTION_LOSS, NO_NODE } from './codes.ts';
 import type { Connection } from './connection.ts';
 import type { Reply } from './packets.ts';

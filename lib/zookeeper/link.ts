@@ -1,4 +1,4 @@
-import { sleep } from '../wait.ts';
+import { sleep } from '../core/deadline.ts';
 import { Connection, type Greeting } from './connection.ts';
 import { closeSession } from './farewell.ts';
 import type { Change, Request } from './packets.ts';

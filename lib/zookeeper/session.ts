@@ -1,5 +1,5 @@
 import { setMaxListeners } from 'node:events';
-import { BucketlineError } from '../errors.ts';
+import { BucketlineError } from '../core/errors.ts';
 import { Ephemerals } from './ephemerals.ts';
 import { ageOf, type Moment } from './moment.ts';
 import type { Session } from './types.ts';

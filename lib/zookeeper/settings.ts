@@ -1,9 +1,9 @@
 import { createHash } from 'node:crypto';
 import { isIPv6 } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
-import { type Logger, silent } from '../logger.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import { type Logger, silent } from '../core/logger.ts';
 
 export interface ZooKeeperOptions {
   /** `host:port,host:port` */

@@ -1,5 +1,5 @@
-import { BucketlineError } from '../errors.ts';
-import { quote } from '../input.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
 import { CONNECTION_LOSS, errorFor, REFUSALS } from './codes.ts';
 import type { Reply } from './packets.ts';
 import type { Settings } from './settings.ts';

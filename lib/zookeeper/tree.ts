@@ -1,6 +1,6 @@
 import { posix } from 'node:path';
-import { encodeRecord } from '../record.ts';
-import type { Wait } from '../wait.ts';
+import type { Deadline } from '../core/deadline.ts';
+import { encodeRecord } from '../core/record.ts';
 import type { ZooKeeper } from './client.ts';
 import { MAX_TRANSACTION_BYTES } from './transaction.ts';
 import type { Commit, Op } from './types.ts';
@@ -18,26 +18,26 @@ export async function ensurePath(root: string, path: string, commit: (op: Op) =>
   }
 }
 
-export async function removeTree(zk: ZooKeeper, path: string, wait: Wait): Promise<void> {
+export async function removeTree(zk: ZooKeeper, path: string, deadline: Deadline): Promise<void> {
   // A follower that has not yet heard of the tree would call it gone.
-  if (await zk.stat(path, { ...wait, fresh: true })) await removeAll(zk, [path], wait);
+  if (await zk.stat(path, { ...deadline, fresh: true })) await removeAll(zk, [path], deadline);
 }
 
-async function removeAll(zk: ZooKeeper, paths: string[], wait: Wait): Promise<void> {
+async function removeAll(zk: ZooKeeper, paths: string[], deadline: Deadline): Promise<void> {
   for (let start = 0; start < paths.length; start += WINDOW) {
     const window = paths.slice(start, start + WINDOW);
     // A refusal means that someone else has added or deleted a node meanwhile, so each try looks again.
-    while (!(await tryRemove(zk, window, wait)));
+    while (!(await tryRemove(zk, window, deadline)));
   }
 }
 
-async function tryRemove(zk: ZooKeeper, paths: string[], wait: Wait): Promise<boolean> {
-  const listings = await Promise.all(paths.map((path) => zk.children(path, wait)));
+async function tryRemove(zk: ZooKeeper, paths: string[], deadline: Deadline): Promise<boolean> {
+  const listings = await Promise.all(paths.map((path) => zk.children(path, deadline)));
   const below = paths.flatMap((path, index) => listings[index]?.map((name) => posix.join(path, name)) ?? []);
-  await removeAll(zk, below, wait);
+  await removeAll(zk, below, deadline);
 
   const deletes = paths.filter((_, index) => listings[index]).map((path): Op => ({ op: 'delete', path }));
-  const commits = await Promise.all(split(zk, deletes).map((ops) => zk.commit(ops, wait)));
+  const commits = await Promise.all(split(zk, deletes).map((ops) => zk.commit(ops, deadline)));
   return commits.every(({ outcome }) => outcome === 'committed');
 }
 

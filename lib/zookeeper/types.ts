@@ -1,4 +1,4 @@
-import type { Wait } from '../wait.ts';
+import type { Deadline } from '../core/deadline.ts';
 
 export interface Stat {
   /** Starts at 0 and rises with each write of the node's data. */
@@ -58,13 +58,13 @@ export interface Watch {
   close(): void;
 }
 
-export interface ReadOptions extends Wait {
+export interface ReadOptions extends Deadline {
   watch?: Watch;
   /** Sees every write that was committed before the call, also when a follower answers. Costs a write. */
   fresh?: boolean;
 }
 
-export interface CommitOptions extends Wait {
+export interface CommitOptions extends Deadline {
   /** Sends on this session or not at all (`LEASE_LOST`), for writes that mean nothing on a later one. */
   session?: Session;
 }

@@ -1,5 +1,5 @@
-import { messageOf } from '../errors.ts';
-import type { Logger } from '../logger.ts';
+import { messageOf } from '../core/errors.ts';
+import type { Logger } from '../core/logger.ts';
 import type { Connection } from './connection.ts';
 import type { Change, WatchKind } from './packets.ts';
 import type { Watch } from './types.ts';
@@ -10,14 +10,14 @@ interface Watcher {
   closed: boolean;
 }
 
-type Watched = Record<WatchKind, Set<Watcher>>;
+type WatchedValue = Record<WatchKind, Set<Watcher>>;
 
 const KINDS: WatchKind[] = ['data', 'children'];
 
 /** Who watches which path on the current connection. The server keeps one watch for each path and kind. */
 export class Watches {
   readonly #watchers = new WeakMap<Watch, Watcher>();
-  readonly #byPath = new Map<string, Watched>();
+  readonly #byPath = new Map<string, WatchedValue>();
   readonly #logger: Logger;
   #connection: Connection | undefined;
 
@@ -84,7 +84,7 @@ export class Watches {
   }
 
   #unwatch(path: string, watcher: Watcher): void {
-    const watched = this.#byPath.get(path) as Watched;
+    const watched = this.#byPath.get(path) as WatchedValue;
     for (const kind of KINDS) {
       // Left in place, a watch on a node that never changes would stay in the server's memory.
       if (watched[kind].delete(watcher) && watched[kind].size === 0) {
@@ -94,7 +94,7 @@ export class Watches {
     this.#tidy(path, watched, watcher);
   }
 
-  #tidy(path: string, { data, children }: Watched, watcher: Watcher): void {
+  #tidy(path: string, { data, children }: WatchedValue, watcher: Watcher): void {
     if (!data.has(watcher) && !children.has(watcher)) watcher.paths.delete(path);
     if (data.size + children.size === 0) this.#byPath.delete(path);
   }

@@ -47,7 +47,7 @@ export class Bench {
 
   /** Gives a function that tells bucketline's requests since now, for each of so many messages. */
   meter() {
-    const { payloads, zookeeper } = this.systems.bucketline;
+    const { s3: payloads, zookeeper } = this.systems.bucketline;
     const read = () => [payloads.counters.put, payloads.counters.get, zookeeper.counters.writes];
     const before = read();
     return (messages) => read().map((count, index) => (count - before[index]) / messages);

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest';
 import { freePort } from '../../infra/local/server-process.ts';
-import { PermanentError } from '../../lib/handler-errors.ts';
+import { PermanentError } from '../../lib/core/handler-errors.ts';
 import { testCli } from '../harness/cli.ts';
 import { testLine } from '../harness/line.ts';
 

@@ -3,8 +3,8 @@ import type { Command } from 'commander';
 import { buildSync } from 'esbuild';
 import { expect, test } from 'vitest';
 import { createProgram } from '../../lib/cli/program.ts';
-import { messageOptionsSchema } from '../../lib/queue/options.ts';
-import { settingsSchema } from '../../lib/queue/settings.ts';
+import { messageOptionsSchema } from '../../lib/core/options.ts';
+import { settingsSchema } from '../../lib/core/settings.ts';
 
 const withSubcommands = (command: Command): Command[] => [command, ...command.commands.flatMap(withSubcommands)];
 const commandsIn = (text: string) => [...text.matchAll(/^(?: {2}\$ )?bucketline (.+)$/gm)].map((match) => match[1]);

@@ -2,9 +2,9 @@ import { randomBytes } from 'node:crypto';
 import type { ServerResponse } from 'node:http';
 import { text } from 'node:stream/consumers';
 import { expect, test } from 'vitest';
-import { listen, newSecret } from '../delivery/target.ts';
 import { testCli } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';
+import { listen, newSecret } from '../push/target.ts';
 
 const SECRETS = {
   BUCKETLINE_ADMIN_TOKEN: randomBytes(32).toString('hex'),

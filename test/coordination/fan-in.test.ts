@@ -1,7 +1,7 @@
 import { expect, test, vi } from 'vitest';
 import { LIMITS } from '../../lib/coordination/limits.ts';
+import { silent } from '../../lib/core/logger.ts';
 import { type FanInMessage, type FanInOptions, type Line, PermanentError } from '../../lib/index.ts';
-import { silent } from '../../lib/logger.ts';
 import { testLine } from '../harness/line.ts';
 import { runTree } from './crowd.ts';
 import {

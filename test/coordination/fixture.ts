@@ -1,9 +1,8 @@
 import { onTestFinished, vi } from 'vitest';
 import { homeOf, type Kind } from '../../lib/coordination/homes.ts';
-import { sweepCoordination } from '../../lib/coordination/sweep.ts';
-import { NOTHING_SWEPT } from '../../lib/housekeeping.ts';
 import type { Line } from '../../lib/index.ts';
-import { contextOf } from '../../lib/line.ts';
+import { sweepCoordination } from '../../lib/maintenance/coordination.ts';
+import { NOTHING_SWEPT } from '../../lib/maintenance/sweep.ts';
 import { testLine } from '../harness/line.ts';
 import { type ProxiedRequest, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 
@@ -39,11 +38,11 @@ export const writes = (op: string, part: string) => (request: ProxiedRequest) =>
 /** A sweep as it would go `aheadMs` from now. */
 export async function sweepAhead(line: Line, aheadMs: number) {
   const result = { ...NOTHING_SWEPT };
-  await sweepCoordination(contextOf(line), result, Date.now() + aheadMs);
+  await sweepCoordination(line.stores, line.queues, result, Date.now() + aheadMs);
   return result;
 }
 
-export const zookeeperOf = (line: Line) => contextOf(line).zookeeper;
+export const zookeeperOf = (line: Line) => line.stores.zookeeper;
 
 /** Every znode of a name, its home among them. */
 export async function znodesOf(line: Line, kind: Kind, name: string) {

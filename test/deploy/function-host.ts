@@ -6,7 +6,7 @@ import type { AddressInfo } from 'node:net';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { json } from 'node:stream/consumers';
-import { gate } from '../delivery/target.ts';
+import { gate } from '../push/target.ts';
 
 export interface FunctionSettings {
   /** The unzipped artifact. */

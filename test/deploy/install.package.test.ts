@@ -2,9 +2,9 @@ import { cp, mkdir, readdir, readFile, symlink, writeFile } from 'node:fs/promis
 import { join } from 'node:path';
 import { Webhook } from 'standardwebhooks';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
-import { testTarget } from '../delivery/target.ts';
 import { call, startProgram } from '../e2e/deployment.ts';
 import { testRoot } from '../harness/line.ts';
+import { testTarget } from '../push/target.ts';
 import { CHECKOUT, copyCheckout, HEAVY_MS, installedCopy, packageService, run, scratchFolder } from './workspace.ts';
 
 /** A user's shell: it names no stores, and has nothing from the npm that runs these tests. */

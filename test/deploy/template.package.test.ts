@@ -3,8 +3,8 @@ import { readFile, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { unzipSync } from 'fflate';
 import { afterAll, beforeAll, expect, test } from 'vitest';
-import { embeddedMetrics } from '../../lib/delivery/sweep.ts';
 import { enqueueRoutes } from '../../lib/http/enqueue.ts';
+import { embeddedMetrics } from '../../lib/lambda/sweep.ts';
 import { TOOLS_BIN } from '../harness/minio.ts';
 import { builtCopy, HEAVY_MS, packageService, resourcesOf, run, SETTINGS, serverless } from './workspace.ts';
 
@@ -103,7 +103,7 @@ test('secrets are only referred to, and each function gets only those that it us
 });
 
 test('the S3 bucket is private and encrypted, outlives the stack, and expires nothing', () => {
-  const { DeletionPolicy, UpdateReplacePolicy, Properties } = template.Resources.Payloads;
+  const { DeletionPolicy, UpdateReplacePolicy, Properties } = template.Resources.S3Store;
   expect([DeletionPolicy, UpdateReplacePolicy]).toEqual(['RetainExceptOnCreate', 'Retain']);
   expect(Object.values(Properties.PublicAccessBlockConfiguration)).toEqual([true, true, true, true]);
   expect(Properties.BucketEncryption).toBeDefined();

@@ -1,8 +1,8 @@
 import { spawn } from 'node:child_process';
 import { randomBytes, randomUUID } from 'node:crypto';
 import { once } from 'node:events';
-import { newSecret } from '../delivery/target.ts';
 import { cliPath } from '../harness/cli-bundle.ts';
+import { newSecret } from '../push/target.ts';
 
 /** A running bucketline, as the end-to-end tests see it. */
 export interface Deployment {

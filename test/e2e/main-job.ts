@@ -3,7 +3,7 @@ import { createRequire } from 'node:module';
 import { Webhook } from 'standardwebhooks';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { ZooKeeper } from '../../lib/zookeeper/index.ts';
-import { signatureOf, testTarget } from '../delivery/target.ts';
+import { signatureOf, testTarget } from '../push/target.ts';
 import { call, type Deployment } from './deployment.ts';
 
 /** Long enough for an emulator that starts a container for each function. */

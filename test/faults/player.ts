@@ -31,6 +31,7 @@ export async function bundleActor(directory: string): Promise<string> {
     outfile,
     bundle: true,
     platform: 'node',
+    target: 'node20',
     mainFields: ['module', 'main'],
     logLevel: 'error',
   });

@@ -1,7 +1,7 @@
 import { expect, test } from 'vitest';
+import { drained, fill, gate, settled, testQueue } from '../consumer/fixture.ts';
 import { until } from '../harness/line.ts';
 import type { ZooKeeperProxy } from '../harness/zookeeper-proxy.ts';
-import { drained, fill, gate, settled, testQueue } from '../queue/worker/fixture.ts';
 
 // Races that a fault run meets only by chance, each brought about on purpose.
 

@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { paginateListObjectsV2 } from '@aws-sdk/client-s3';
 import { expect, onTestFinished, test } from 'vitest';
 import { startZooKeeper } from '../../infra/local/zookeeper.ts';
-import { silent } from '../../lib/logger.ts';
+import { silent } from '../../lib/core/logger.ts';
 import { ZooKeeper } from '../../lib/zookeeper/index.ts';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
 import { temporaryDirectory } from '../zookeeper/fixtures.ts';

@@ -1,7 +1,6 @@
 import { readFile, writeFile } from 'node:fs/promises';
 import { posix } from 'node:path';
 import type { Line } from '../../lib/index.ts';
-import { contextOf } from '../../lib/line.ts';
 import type { Op } from '../../lib/zookeeper/index.ts';
 
 // A dump has a line of JSON for each persistent znode and each object, after one for what only their makers were told.
@@ -21,7 +20,7 @@ const fileOf = (format: number) => new URL(`format-${format}.jsonl`, import.meta
 
 /** Leaves out the ephemeral nodes, so that whoever was at work is dead when the dump is restored. */
 export async function dump(line: Line, format: number, secrets: Record<string, string>) {
-  const { zookeeper, payloads } = contextOf(line);
+  const { zookeeper, s3: payloads } = line.stores;
   const below = async (path: string) => {
     const [node, children = []] = await Promise.all([zookeeper.get(path), zookeeper.children(path)]);
     if (!node || node.stat.owner) return [];
@@ -40,7 +39,7 @@ export async function dump(line: Line, format: number, secrets: Record<string, s
 
 /** Fills an empty root, and gives the secrets. Every restoration has the same S3 keys, so one is in use at a time. */
 export async function restore(line: Line, format: number) {
-  const { zookeeper, payloads } = contextOf(line);
+  const { zookeeper, s3: payloads } = line.stores;
   const lines = (await readFile(fileOf(format), 'utf8')).trim().split('\n');
   const [secrets, ...records] = lines.map((text) => JSON.parse(text));
   const nodes: Znode[] = records.filter(({ path }) => path);

@@ -1,9 +1,8 @@
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { findToken } from '../../lib/http/tokens.ts';
-import { contextOf } from '../../lib/line.ts';
 import { testLine } from '../harness/line.ts';
+import { drained, listed, numbers, pathsOf } from '../harness/queue.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
-import { drained, listed, numbers, pathsOf } from '../queue/log/fixture.ts';
 import { restore } from './dump.ts';
 
 // The fixture stands for what users have stored. If this fails, the product has to change, and not the fixture.
@@ -29,7 +28,7 @@ async function restored(time = '2026-12-01T12:15Z') {
   const line = await testLine({ root: restorer.root, zookeeper: proxy.address });
   const travelTo = async (time: string) => {
     proxy.shiftTime(Date.parse(time) - Date.now());
-    await contextOf(line).zookeeper.commit([{ op: 'set', path: '/clock' }]);
+    await line.stores.zookeeper.commit([{ op: 'set', path: '/clock' }]);
   };
   await travelTo(time);
   return { line, secrets, prefixes, travelTo };
@@ -137,7 +136,10 @@ describe('data of format 1', () => {
 
   test('keeps its token, sequence, locks, barrier and fan-ins', async () => {
     const { line, secrets } = await restored();
-    expect(await findToken(line, secrets.token)).toMatchObject({ scopes: ['enqueue', 'read'], queues: ['bodies'] });
+    expect(await findToken(line.stores, secrets.token)).toMatchObject({
+      scopes: ['enqueue', 'read'],
+      queues: ['bodies'],
+    });
     expect(await line.sequence('invoices').next()).toBe(4_294_967_299);
     expect((await line.lock('released').acquire()).fencingToken).toBe(2);
     expect((await line.lock('held').acquire()).fencingToken).toBe(3);
@@ -192,7 +194,7 @@ describe('data of format 1', () => {
       await travelTo(time);
       await line.sweep();
     }
-    const keys = prefixes.map((prefix) => listed(contextOf(line).payloads.list(prefix), ({ objects }) => objects));
+    const keys = prefixes.map((prefix) => listed(line.stores.s3.list(prefix), ({ objects }) => objects));
     expect((await Promise.all(keys)).flat(2)).toEqual([]);
     expect(await pathsOf(line, /\/2026-|\/e-|\/objects\//)).toEqual([]);
     expect(await pathsOf(line, /^\/data\/\w+$/)).toHaveLength(12);

@@ -1,10 +1,10 @@
+import { openLine } from '../harness/line.ts';
 // Makes the fixture of a new stored format: node --import tsx test/format/generate.ts
 // That of a released format stands for users' data, so it is never made again, and this will not overwrite one.
+
+import { DAY_MS, HOUR_MS, LIMITS, MINUTE_MS } from '../../lib/core/limits.ts';
+import { FORMAT } from '../../lib/core/record.ts';
 import { createToken } from '../../lib/http/tokens.ts';
-import { connect } from '../../lib/index.ts';
-import { contextOf } from '../../lib/line.ts';
-import { DAY_MS, HOUR_MS, LIMITS, MINUTE_MS } from '../../lib/queue/limits.ts';
-import { FORMAT } from '../../lib/record.ts';
 import startServers from '../harness/global-setup.ts';
 import { dieAt } from '../harness/mortal.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
@@ -21,7 +21,7 @@ const stopServers = await startServers();
 const proxy = await zookeeperProxy();
 let aheadMs = START - Date.now();
 proxy.shiftTime(aheadMs);
-const line = await connect({ root, zookeeper: proxy.address });
+const line = await openLine({ root, zookeeper: proxy.address });
 
 async function leased(queue) {
   const [message] = await queue.lease({ leaseMs: HOUR_MS });
@@ -51,7 +51,7 @@ async function swept() {
 
   aheadMs += 5 * MINUTE_MS;
   proxy.shiftTime(aheadMs);
-  await contextOf(line).zookeeper.commit([{ op: 'set', path: '/clock' }]);
+  await line.stores.zookeeper.commit([{ op: 'set', path: '/clock' }]);
   await line.sweep();
   for (let index = 1; index < 10; index++) await buckets.enqueue(`sealed ${index}`);
   await buckets.enqueue('open');
@@ -152,7 +152,7 @@ try {
   const secrets = { ...(await waiting()), ...(await inFlight()) };
   await failed();
   await coordinated();
-  const { token } = await createToken(line, { scopes: ['enqueue', 'read'], queues: ['bodies'] });
+  const { token } = await createToken(line.stores, { scopes: ['enqueue', 'read'], queues: ['bodies'] });
   await dump(line, FORMAT, { ...secrets, token });
 } finally {
   await line.close({ timeoutMs: 0 });

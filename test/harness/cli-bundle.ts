@@ -46,6 +46,7 @@ function build(folder: string) {
     minifyWhitespace: true,
     format: 'esm',
     platform: 'node',
+    target: 'node20',
     mainFields: ['module', 'main'],
     external: ['pino', 'standardwebhooks'],
     banner: { js: "const require = process.getBuiltinModule('module').createRequire(import.meta.url);" },

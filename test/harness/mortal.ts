@@ -1,5 +1,5 @@
-import { type ConnectOptions, connect } from '../../lib/index.ts';
-import { contextOf } from '../../lib/line.ts';
+import type { ConnectOptions } from '../../lib/index.ts';
+import { openLine } from './line.ts';
 import { s3Proxy } from './s3-proxy.ts';
 import { type ProxiedRequest, zookeeperProxy } from './zookeeper-proxy.ts';
 
@@ -17,8 +17,8 @@ export async function dieAt(point: number, options: ConnectOptions & { aheadMs?:
   const { aheadMs = 0, ...rest } = options;
   const [zk, s3] = await Promise.all([zookeeperProxy(), s3Proxy()]);
   zk.shiftTime(aheadMs);
-  const line = await connect({ ...rest, zookeeper: zk.address, s3: s3.client({ maxAttempts: 1 }) });
-  const { zookeeper, payloads } = contextOf(line);
+  const line = await openLine({ ...rest, zookeeper: zk.address, s3: s3.client({ maxAttempts: 1 }) });
+  const { zookeeper, s3: payloads } = line.stores;
   const forwarded: Promise<unknown>[] = [];
   let points = 0;
   let diedAt: string | undefined;

@@ -2,7 +2,6 @@ import { expect, test, vi } from 'vitest';
 import { apiHandler, ROUTES } from '../../lib/http/api.ts';
 import { enqueueHandler } from '../../lib/http/enqueue.ts';
 import { listen } from '../../lib/http/server.ts';
-import { contextOf } from '../../lib/line.ts';
 import { testLine, until } from '../harness/line.ts';
 import { ADMIN, testApi, testQueue, testRuntime } from './fixture.ts';
 
@@ -75,7 +74,7 @@ test('a token is shown once, and only its hash is stored', async () => {
   const { token, ...info } = body;
   expect(status).toBe(201);
   expect((await call('GET /tokens')).body).toEqual({ tokens: [info] });
-  const { data } = await contextOf(line).zookeeper.get(`/tokens/${info.id}`);
+  const { data } = await line.stores.zookeeper.get(`/tokens/${info.id}`);
   expect(data.toString()).not.toContain(token.split('_')[2]);
   for (const json of [{ scopes: [] }, { scopes: ['admin'] }, { scopes: ['read'], queues: [] }]) {
     expect((await call('POST /tokens', { json })).status).toBe(400);

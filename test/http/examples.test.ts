@@ -50,7 +50,7 @@ test('the edge producer runs in workerd, and a cut-off answer leaves one message
   const queue = await line.createQueue('events', { ordering: 'group' });
   const { outputFiles, metafile } = await build({
     entryPoints: ['examples/edge-producer.ts'],
-    alias: { 'bucketline/client': './lib/http/client/index.ts' },
+    alias: { 'bucketline/client': './lib/client/index.ts' },
     platform: 'neutral',
     bundle: true,
     write: false,

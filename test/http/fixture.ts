@@ -3,12 +3,12 @@ import { buffer } from 'node:stream/consumers';
 import { Ajv2020 } from 'ajv/dist/2020.js';
 import addFormats from 'ajv-formats';
 import { expect, onTestFinished } from 'vitest';
+import { silent } from '../../lib/core/logger.ts';
 import { ROUTES } from '../../lib/http/api.ts';
 import { openApiDocument } from '../../lib/http/openapi.ts';
 import { listen } from '../../lib/http/server.ts';
-import { silent } from '../../lib/logger.ts';
-import { listen as listenPlainly } from '../delivery/target.ts';
 import { testLine } from '../harness/line.ts';
+import { listen as listenPlainly } from '../push/target.ts';
 
 export const ADMIN = randomBytes(24).toString('hex');
 export const ALL_BYTES = Buffer.from(Array.from({ length: 256 }, (_, byte) => byte));
@@ -38,7 +38,7 @@ export function testRuntime(line, env = {}) {
   const logged = [];
   const log = (fields, message) => logged.push({ ...fields, message });
   const logger = { ...silent, warn: log, error: log };
-  return { line: async () => line, env: { BUCKETLINE_ADMIN_TOKEN: ADMIN, ...env }, logger, logged };
+  return { connection: async () => line, env: { BUCKETLINE_ADMIN_TOKEN: ADMIN, ...env }, logger, logged };
 }
 
 /** The local server on a root of its own. `call` sends the admin token unless it is given another, or `null`. */

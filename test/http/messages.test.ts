@@ -84,7 +84,7 @@ test('the enqueue function has the routes that producers use', () => {
 });
 
 test('a function that runs out of time still answers with a problem document', async () => {
-  const handler = enqueueHandler({ ...testRuntime(undefined), line: () => new Promise(() => {}) });
+  const handler = enqueueHandler({ ...testRuntime(undefined), connection: () => new Promise(() => {}) });
   const event = SHAPES['a REST API']('/queues/q/messages', null, { headers: { authorization: `Bearer ${ADMIN}` } });
   const reply = await handler(event, { getRemainingTimeInMillis: () => 260 });
   expect([reply.statusCode, reply.headers['retry-after'], JSON.parse(reply.body).code]).toEqual([

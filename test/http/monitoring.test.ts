@@ -1,8 +1,7 @@
 import { build } from 'esbuild';
 import { expect, test } from 'vitest';
-import { contextOf } from '../../lib/line.ts';
+import { brokenWorker, inGroups, testS3, untilStats } from '../admin/diagnosis-fixture.ts';
 import { testLine, until } from '../harness/line.ts';
-import { brokenWorker, inGroups, testS3, untilStats } from '../queue/diagnosis/fixture.ts';
 import { testApi, testQueue } from './fixture.ts';
 
 async function scrape(call, token = undefined) {
@@ -41,7 +40,7 @@ test("every instance gives a queue's figures alike, and keeps its own apart", as
 
 test('a scrape costs the same reads whatever the backlog', async () => {
   const { call, line, queue } = await testQueue({ inlineBytes: 4096 });
-  const { counters } = contextOf(line).zookeeper;
+  const { counters } = line.stores.zookeeper;
   const cost = async () => {
     await scrape(call);
     const before = counters.reads;
@@ -70,7 +69,7 @@ test('a token for some queues sees nothing else', async () => {
 test('a damaged queue and a failing S3 are marked, and hide nothing else', async () => {
   const s3 = await testS3();
   const { call, line } = await testApi({ line: await testLine({ s3: s3.client() }) });
-  const { zookeeper } = contextOf(line);
+  const { zookeeper } = line.stores;
   await line.createQueue('damaged');
   const [id] = await zookeeper.children('/data');
   await zookeeper.commit([{ op: 'set', path: `/data/${id}/partitions/0/ledger`, data: Buffer.alloc(9) }]);

@@ -3,7 +3,7 @@ import { request } from 'node:http';
 import { connect } from 'node:net';
 import { json, text } from 'node:stream/consumers';
 import { expect, test } from 'vitest';
-import { BucketlineError } from '../../lib/errors.ts';
+import { BucketlineError } from '../../lib/core/errors.ts';
 import { ADMIN, testApi, testQueue } from './fixture.ts';
 
 const MESSAGES = 'POST /queues/q/messages';
@@ -89,7 +89,7 @@ test.each([
   ['UNAUTHORIZED', 503, 'UNAVAILABLE'],
 ])("a store's %s is a %i with Retry-After", async (thrown, status, code) => {
   const { call, runtime } = await testApi();
-  runtime.line = () => Promise.reject(new BucketlineError(thrown, 'at zookeeper.internal'));
+  runtime.connection = () => Promise.reject(new BucketlineError(thrown, 'at zookeeper.internal'));
   const answer = await call(MESSAGES);
   expect(answer).toMatchObject({ status, body: { code, detail: 'at zookeeper.internal' } });
   expect(Number(answer.headers.get('retry-after'))).toBeGreaterThan(0);
@@ -97,9 +97,9 @@ test.each([
 
 test('what went wrong inside is logged, and not told to strangers', async () => {
   const { call, runtime } = await testApi();
-  runtime.line = () => Promise.reject(new BucketlineError('UNAVAILABLE', 'at zookeeper.internal'));
+  runtime.connection = () => Promise.reject(new BucketlineError('UNAVAILABLE', 'at zookeeper.internal'));
   const stranger = await call('GET /healthz', { token: null });
-  runtime.line = () => Promise.reject(new TypeError('a bug'));
+  runtime.connection = () => Promise.reject(new TypeError('a bug'));
   const bug = await call('POST /queues/q/leases/secret-lease/ack');
 
   expect([stranger.status, bug.status]).toEqual([503, 500]);

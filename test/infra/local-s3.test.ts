@@ -6,21 +6,21 @@ import { join } from 'node:path';
 import { ListObjectsV2Command, S3Client } from '@aws-sdk/client-s3';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { type LocalS3, startEmbeddedS3 } from '../../infra/local/s3.ts';
-import { Payloads } from '../../lib/payloads/index.ts';
-import { collect, inChunks } from '../payloads/fixture.ts';
+import { S3Store } from '../../lib/s3/index.ts';
+import { collect, inChunks } from '../s3/fixture.ts';
 
 const bucket = 'embedded';
 let directory: string;
 let s3: LocalS3;
 let client: S3Client;
-let payloads: Payloads;
+let payloads: S3Store;
 
 beforeAll(async () => {
   directory = await mkdtemp(join(tmpdir(), 'bucketline-s3-'));
   s3 = await startEmbeddedS3({ directory, bucket });
   const credentials = { accessKeyId: s3.env.AWS_ACCESS_KEY_ID, secretAccessKey: s3.env.AWS_SECRET_ACCESS_KEY };
   client = new S3Client({ endpoint: s3.endpoint, forcePathStyle: true, credentials, maxAttempts: 1 });
-  payloads = new Payloads({ bucket, client });
+  payloads = new S3Store({ bucket, client });
 });
 
 afterAll(async () => {

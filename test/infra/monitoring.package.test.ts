@@ -5,10 +5,10 @@ import { expect, onTestFinished, test } from 'vitest';
 import { parse, stringify } from 'yaml';
 import { answers, freePort, startServer } from '../../infra/local/server-process.ts';
 import { createToken } from '../../lib/http/tokens.ts';
+import { brokenWorker, untilStats } from '../admin/diagnosis-fixture.ts';
 import { testFolder } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';
 import { testServe } from '../harness/serve.ts';
-import { brokenWorker, untilStats } from '../queue/diagnosis/fixture.ts';
 
 const read = (path) => readFileSync(path, 'utf8');
 const RULES = parse(read('infra/monitoring/alerts.yml')).groups.flatMap(({ rules }) => rules);
@@ -26,7 +26,7 @@ async function busyService() {
   await line.lock('a "quoted"\\\nname').acquire();
   const passBarrier = async () => (await line.barrier('nightly', { parties: 1 }).enter()).leave();
   await passBarrier();
-  const { token } = await createToken(line, { scopes: ['read'] });
+  const { token } = await createToken(line.stores, { scopes: ['read'] });
   return { url: (await testServe(line)).url, token, passBarrier };
 }
 

@@ -1,5 +1,5 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
 import { ServerClock } from '../../lib/zookeeper/clock.ts';
 import type { Clock } from '../../lib/zookeeper/index.ts';
 import { client, proxied, set } from './fixtures.ts';

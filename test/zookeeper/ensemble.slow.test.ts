@@ -3,7 +3,7 @@ import { type AddressInfo, connect, createServer } from 'node:net';
 import { expect, onTestFinished, test } from 'vitest';
 import { portFor } from '../../infra/local/server-process.ts';
 import { startZooKeeper } from '../../infra/local/zookeeper.ts';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
 import { client, ephemeral, set, temporaryDirectory, until } from './fixtures.ts';
 

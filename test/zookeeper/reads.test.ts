@@ -1,7 +1,7 @@
 import { getEventListeners } from 'node:events';
 import { expect, test } from 'vitest';
-import { decodeRecord } from '../../lib/record.ts';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
+import { decodeRecord } from '../../lib/core/record.ts';
 import { block, client, create, ephemeral, proxied, set, until } from './fixtures.ts';
 
 test('a missing node reads as undefined', async () => {
@@ -98,7 +98,7 @@ test('a read from a silent server ends at its deadline, or with the reason of it
   const { zk, proxy } = await proxied();
   proxy.silence();
   const controller = new AbortController();
-  const aborted = zk.get('/', { signal: controller.signal, deadline: Number.POSITIVE_INFINITY });
+  const aborted = zk.get('/', { signal: controller.signal, endsAt: Number.POSITIVE_INFINITY });
   await expect(zk.get('/', within(50))).rejects.toMatchObject({ code: 'UNAVAILABLE' });
   controller.abort(new Error('stop'));
   await expect(aborted).rejects.toThrow('stop');

@@ -5,8 +5,8 @@ import { promisify } from 'node:util';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { portFor } from '../../infra/local/server-process.ts';
 import { startZooKeeper, type ZooKeeperOptions } from '../../infra/local/zookeeper.ts';
-import { silent } from '../../lib/logger.ts';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
+import { silent } from '../../lib/core/logger.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 import { client, create, set, temporaryDirectory, until } from './fixtures.ts';
 

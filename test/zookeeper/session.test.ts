@@ -2,7 +2,7 @@ import { execFile } from 'node:child_process';
 import { once } from 'node:events';
 import { promisify } from 'node:util';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
 import { sharedServer, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 import { block, client, create, ephemeral, proxied, until } from './fixtures.ts';
 
@@ -139,7 +139,7 @@ test('a process exits by itself after close, at whatever stage of connecting tha
     open();
     for (let turns = 0; turns < 2000; turns = turns * 2 + 1) {
       const zk = open();
-      const read = zk.get('/', { deadline: Infinity }).catch(() => {});
+      const read = zk.get('/', { endsAt: Infinity }).catch(() => {});
       for (let turn = 0; turn < turns; turn++) await new Promise(setImmediate);
       await Promise.all([zk.close(), read]);
     }

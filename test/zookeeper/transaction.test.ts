@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { within } from '../../lib/wait.ts';
+import { within } from '../../lib/core/deadline.ts';
 import { MAX_TRANSACTION_BYTES, type Op } from '../../lib/zookeeper/index.ts';
 import { client, create, ephemeral, proxied, set, until } from './fixtures.ts';
 

@@ -1,7 +1,9 @@
 import type { Command } from 'commander';
-import { messageOf } from '../../errors.ts';
-import type { Barrier, BarrierStatus, Line } from '../../index.ts';
-import { quote } from '../../input.ts';
+import type { Barrier } from '../../coordination/barrier/index.ts';
+import type { BarrierStatus } from '../../coordination/types.ts';
+import { messageOf } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import type { Line } from '../../library/line.ts';
 import { runChild } from '../child.ts';
 import { withLine } from '../connection.ts';
 import { formatDate } from '../dates.ts';

@@ -1,8 +1,8 @@
 import { join } from 'node:path';
 import type { Command } from 'commander';
 import { LOOPBACK, portFor } from '../../../infra/local/server-process.ts';
-import type { Line } from '../../index.ts';
-import { withLine } from '../connection.ts';
+import type { Connection } from '../../library/connect.ts';
+import { withConnection } from '../connection.ts';
 import type { Demo } from '../dev/demo.ts';
 import { makeDevFolder, SETTINGS_FILE, TOKEN_FILE } from '../dev/folder.ts';
 import { claim } from '../dev/ownership.ts';
@@ -43,19 +43,23 @@ async function dev(flags: { port?: number; demo?: boolean }): Promise<void> {
 
   note('Starting ZooKeeper and S3…');
   const { withLocalStores } = await import('../dev/stores.ts');
-  const serve = async (line: Line, demo?: Demo): Promise<void> => {
+  const serve = async (connection: Connection, demo?: Demo): Promise<void> => {
+    const { line } = connection;
     const { runService } = await import('../service.ts');
     const onListening = async (url: string): Promise<void> => {
       await print(...summary(url, folder, (await line.listQueues()).length));
       await demo?.play(url, stop.gently);
       await print(...invitation(url, folder, demo?.queue));
     };
-    await runService(line, { host: LOOPBACK, ports, logger: terminalLogger, stop, onListening });
+    await runService(connection, { host: LOOPBACK, ports, logger: terminalLogger, stop, onListening });
   };
   await withLocalStores(folder, async () => {
     if (stop.gently.aborted) return;
     const { withDemo } = await import('../dev/demo.ts');
-    await withLine((line) => (flags.demo ? withDemo(line, (demo) => serve(line, demo)) : serve(line)), terminalLogger);
+    await withConnection(
+      (connection) => (flags.demo ? withDemo(connection.line, (demo) => serve(connection, demo)) : serve(connection)),
+      terminalLogger,
+    );
   });
   note('Stopped. Your queues are kept for the next start.');
 }

@@ -16,7 +16,7 @@ export function registerDoctor(program: Command): void {
 
 async function examine(flags: { json?: boolean }): Promise<void> {
   await findStores();
-  const { doctor } = await import('../../queue/diagnosis/doctor/index.ts');
+  const { doctor } = await import('../../admin/doctor/index.ts');
   const checks = await withProgress('Checking', (advance) =>
     doctor({}, (messages, done, queues) => advance(count(messages, 'message'), queues > 1 ? done / queues : undefined)),
   );

@@ -1,7 +1,7 @@
 import { type Command, Option } from 'commander';
-import type { Queue } from '../../index.ts';
-import { parseInput } from '../../input.ts';
-import type { MessageOptions } from '../../queue/options.ts';
+import { parseInput } from '../../core/input.ts';
+import type { MessageOptions } from '../../core/options.ts';
+import type { Queue } from '../../library/queue.ts';
 import { withQueue } from '../connection.ts';
 import { parseDate } from '../dates.ts';
 import { EXIT, Failure } from '../exit.ts';
@@ -51,7 +51,7 @@ async function enqueue(name: string, file: string | undefined, flags: Flags): Pr
     throw new Failure(EXIT.usage, 'Give --fan-in and --fan-in-member together.');
   }
   // Checked now, and not after someone has typed or piped the input.
-  const { messageOptionsSchema } = await import('../../queue/options.ts');
+  const { messageOptionsSchema } = await import('../../core/options.ts');
   const given = { ...plain, attributes, fanIn: fanIn === undefined ? undefined : { name: fanIn, member } };
   const options = parseInput(messageOptionsSchema, given, 'option');
   const input = await openInput(file);

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { messageOf } from '../../errors.ts';
-import { quote } from '../../input.ts';
+import { messageOf } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
 import { confirm } from '../confirm.ts';
 import { withLine, withQueue } from '../connection.ts';
 import { parseDate } from '../dates.ts';

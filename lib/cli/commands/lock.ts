@@ -1,7 +1,9 @@
 import type { Command } from 'commander';
-import { messageOf } from '../../errors.ts';
-import type { Line, Lock, LockStatus } from '../../index.ts';
-import { quote } from '../../input.ts';
+import type { Lock } from '../../coordination/lock/index.ts';
+import type { LockStatus } from '../../coordination/types.ts';
+import { messageOf } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import type { Line } from '../../library/line.ts';
 import { withLine } from '../connection.ts';
 import { formatDate } from '../dates.ts';
 import { guardedCommand, type InspectionFlags, runGuarded, taskOf, untilInterrupted } from '../guarded.ts';

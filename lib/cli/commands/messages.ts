@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { quote } from '../../input.ts';
-import type { BlockedMessage, PeekedMessage } from '../../queue/types.ts';
+import { quote } from '../../core/input.ts';
+import type { BlockedMessage, PeekedMessage } from '../../core/types.ts';
 import { withQueue } from '../connection.ts';
 import { formatDate } from '../dates.ts';
 import { bodyOf, fieldsOf, previewOf, printListing, type View } from '../listings.ts';

@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { quote } from '../../input.ts';
+import { quote } from '../../core/input.ts';
 import { confirm } from '../confirm.ts';
 import { withLine, withQueue } from '../connection.ts';
 import { formatDate } from '../dates.ts';

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import type { Queue } from '../../index.ts';
-import { quote } from '../../input.ts';
+import { quote } from '../../core/input.ts';
+import type { Queue } from '../../library/queue.ts';
 import { withQueue } from '../connection.ts';
 import { count, examples, report } from '../output.ts';
 import { withProgress } from '../progress.ts';

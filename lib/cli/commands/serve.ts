@@ -1,6 +1,6 @@
 import { type Command, Option } from 'commander';
 import { LOOPBACK } from '../../../infra/local/server-process.ts';
-import { withLine } from '../connection.ts';
+import { withConnection } from '../connection.ts';
 import { findStores } from '../environment.ts';
 import { examples, print, visible } from '../output.ts';
 import { stopRequests } from '../signals.ts';
@@ -47,5 +47,5 @@ async function serve({ port, host, logLevel }: Flags): Promise<void> {
   const onListening = (url: string): Promise<void> => print(`Listening on ${url}`);
   // Node takes an empty host for every address.
   const options = { host: host.trim() || LOOPBACK, ports: [port], logger, onListening };
-  await withLine((line) => runService(line, { ...options, stop: stopRequests() }), logger);
+  await withConnection((connection) => runService(connection, { ...options, stop: stopRequests() }), logger);
 }

@@ -1,7 +1,8 @@
 import type { Command } from 'commander';
-import { eachQueue } from '../../each-queue.ts';
-import type { Line, Queue } from '../../index.ts';
-import type { Stats } from '../../queue/types.ts';
+import type { Stats } from '../../core/types.ts';
+import { eachQueue } from '../../library/each-queue.ts';
+import type { Line } from '../../library/line.ts';
+import type { Queue } from '../../library/queue.ts';
 import { withLine, withQueue } from '../connection.ts';
 import { printListing } from '../listings.ts';
 import { type Cell, examples, report, table } from '../output.ts';

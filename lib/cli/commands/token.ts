@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { withLine } from '../connection.ts';
+import { withConnection } from '../connection.ts';
 import { formatDate } from '../dates.ts';
 import { printListing } from '../listings.ts';
 import { examples, note, report } from '../output.ts';
@@ -21,10 +21,10 @@ export function registerToken(program: Command): void {
     .option('--json', 'print JSON')
     .addHelpText('after', examples(CREATE_EXAMPLE))
     .action((flags: { scopes: string[]; queues?: string[]; json?: boolean }) =>
-      withLine(async (line) => {
+      withConnection(async ({ stores }) => {
         const { createToken } = await import('../../http/tokens.ts');
         const scopes = flags.scopes.map((scope) => scope.toLowerCase());
-        const made = await createToken(line, { scopes, queues: flags.queues });
+        const made = await createToken(stores, { scopes, queues: flags.queues });
         if (!flags.json) note(`Made token ${made.id}. Only its hash is stored, so keep it now:`);
         await report(flags, made, made.token);
       }),
@@ -36,9 +36,9 @@ export function registerToken(program: Command): void {
     .option('--json', 'print JSON')
     .addHelpText('after', examples('token list'))
     .action((flags: { json?: boolean }) =>
-      withLine(async (line) => {
+      withConnection(async ({ stores }) => {
         const { listTokens } = await import('../../http/tokens.ts');
-        await printListing(await listTokens(line), flags, {
+        await printListing(await listTokens(stores), flags, {
           none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
           json: (info) => info,
           row: ({ id, scopes, queues, createdAt }) => ({
@@ -57,9 +57,9 @@ export function registerToken(program: Command): void {
     .option('--json', 'print JSON')
     .addHelpText('after', examples('token revoke "$id"'))
     .action((id: string, flags: { json?: boolean }) =>
-      withLine(async (line) => {
+      withConnection(async ({ stores }) => {
         const { revokeToken } = await import('../../http/tokens.ts');
-        await revokeToken(line, id);
+        await revokeToken(stores, id);
         await report(flags, { id, revoked: true }, `Revoked token ${id}.`);
       }),
     );

@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { Cause, Diagnosis, Holder, Subject } from '../../index.ts';
+import type { Cause, Diagnosis, Holder, Subject } from '../../admin/diagnosis.ts';
 import { withQueue } from '../connection.ts';
 import { formatDate } from '../dates.ts';
 import { examples, report, table } from '../output.ts';

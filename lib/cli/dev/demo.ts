@@ -5,9 +5,9 @@ import type { AddressInfo } from 'node:net';
 import { buffer } from 'node:stream/consumers';
 import { Webhook } from 'standardwebhooks';
 import { LOOPBACK } from '../../../infra/local/server-process.ts';
-import { hasCode, messageOf } from '../../errors.ts';
-import type { Line } from '../../index.ts';
-import { sleep } from '../../wait.ts';
+import { sleep } from '../../core/deadline.ts';
+import { hasCode, messageOf } from '../../core/errors.ts';
+import type { Line } from '../../library/line.ts';
 import { count, print } from '../output.ts';
 
 const DEMO_QUEUE = 'demo';

@@ -1,6 +1,6 @@
-import { BucketlineError } from '../../errors.ts';
-import { quote } from '../../input.ts';
-import { decodeRecord, encodeRecord } from '../../record.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { Op, Session, ZooKeeper } from '../../zookeeper/index.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
 import { countTimeout, randomId } from '../homes.ts';
@@ -53,7 +53,7 @@ export class Entering {
 
   constructor(scope: Scope, entrant: Entrant) {
     this.#scope = scope;
-    this.#zookeeper = scope.context.zookeeper;
+    this.#zookeeper = scope.stores.zookeeper;
     this.#entrant = entrant;
   }
 
@@ -100,12 +100,12 @@ export class Entering {
         } else if (expired || !place.arrived) {
           if (await this.#withdraw(place, bound, false)) this.#place = undefined;
         } else if (place.mustCount && wanted()) {
-          await scope.share(`open ${round.path}`, (wait) => openIfFull(zookeeper, round, wait));
+          await scope.share(`open ${round.path}`, (deadline) => openIfFull(zookeeper, round, deadline));
           place.mustCount = false;
         } else if (over.aborted) {
           const timedOut = over.reason === TIMED_OUT;
           const arrived = timedOut
-            ? await scope.share(`arrived ${round.path}`, (wait) => readArrived(zookeeper, round, wait))
+            ? await scope.share(`arrived ${round.path}`, (deadline) => readArrived(zookeeper, round, deadline))
             : [];
           if (await this.#withdraw(place, bound, timedOut)) return [...arrived];
         } else {
@@ -121,7 +121,7 @@ export class Entering {
   async #nextPlace({ session }: Bound): Promise<Place> {
     const { name, parties, member } = this.#entrant;
     const key = `gathering ${parties.digest} ${name}`;
-    const round = await this.#scope.share(key, (wait) => findGathering(this.#zookeeper, name, parties, wait));
+    const round = await this.#scope.share(key, (deadline) => findGathering(this.#zookeeper, name, parties, deadline));
     return { round, seat: seatOf(member, randomId()), session, arrived: false, mustCount: false };
   }
 

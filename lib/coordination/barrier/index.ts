@@ -1,6 +1,6 @@
 import { hostname } from 'node:os';
-import { BucketlineError } from '../../errors.ts';
-import { parseInput, quote } from '../../input.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { parseInput, quote } from '../../core/input.ts';
 import { homeOf, randomId } from '../homes.ts';
 import { type BarrierOptions, barrierOptionsSchema, type EnterOptions, enterOptionsSchema } from '../options.ts';
 import { type Parties, partiesOf } from '../parties.ts';
@@ -38,7 +38,7 @@ export class Barrier {
 
   async status(): Promise<BarrierStatus> {
     const { name } = this;
-    const status = await barrierStatus(this.#scope.context.zookeeper, homeOf('barriers', name), this.#scope.wait());
+    const status = await barrierStatus(this.#scope.stores.zookeeper, homeOf('barriers', name), this.#scope.deadline());
     return (
       status ?? { name, parties: undefined, waiting: 0, inside: 0, rounds: [], totals: { ...NO_TOTALS, timeouts: 0 } }
     );
@@ -46,7 +46,7 @@ export class Barrier {
 
   /** Breaks every round that has a member, waiting or inside, and says how many there were. */
   reset(): Promise<number> {
-    return resetRounds(this.#scope.context.zookeeper, homeOf('barriers', this.name), this.#scope.wait());
+    return resetRounds(this.#scope.stores.zookeeper, homeOf('barriers', this.name), this.#scope.deadline());
   }
 
   #entrant(member: string | undefined): Entrant {

@@ -1,4 +1,4 @@
-import { parseInput, quote } from '../../input.ts';
+import { parseInput, quote } from '../../core/input.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
 import { type WaitOptions, waitOptionsSchema } from '../options.ts';
@@ -24,7 +24,7 @@ export class Inside {
 
   constructor(scope: Scope, entrant: Entrant, seated: Seated) {
     this.#scope = scope;
-    this.#zookeeper = scope.context.zookeeper;
+    this.#zookeeper = scope.stores.zookeeper;
     this.#entrant = entrant;
     this.#seated = seated;
     this.#ring = new Ring(scope, seated, entrant.parties.count);
@@ -90,7 +90,7 @@ export class Inside {
     if (this.#stopped.signal.aborted) return;
     const { round, seat } = this.#seated;
     this.#onLost();
-    await removePresence(this.#zookeeper, round, seat, this.#scope.wait());
+    await removePresence(this.#zookeeper, round, seat, this.#scope.deadline());
     await this.#ring.review();
   }
 

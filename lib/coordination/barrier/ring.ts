@@ -30,7 +30,7 @@ export class Ring {
 
   constructor(scope: Scope, seated: Seated, parties: number) {
     this.#scope = scope;
-    this.#zookeeper = scope.context.zookeeper;
+    this.#zookeeper = scope.stores.zookeeper;
     this.#seated = seated;
     this.#parties = parties;
     this.#neighbour = seated.neighbour;
@@ -57,10 +57,10 @@ export class Ring {
   /** Looks at all the members, and ends the round if one is lost or all are done. */
   review(): Promise<Attendance> {
     const { round, seat } = this.#seated;
-    return this.#scope.share(`review ${round.path}`, async (wait) => {
-      const seen = await review(this.#zookeeper, round, seat, wait);
+    return this.#scope.share(`review ${round.path}`, async (deadline) => {
+      const seen = await review(this.#zookeeper, round, seat, deadline);
       const ended = seen.lost.length > 0 || seen.awaited.length === 0;
-      if (ended) this.#scope.detach(trimRounds(this.#zookeeper, round, this.#scope.wait()));
+      if (ended) this.#scope.detach(trimRounds(this.#zookeeper, round, this.#scope.deadline()));
       return seen;
     });
   }

@@ -1,8 +1,8 @@
 import { posix } from 'node:path';
-import { decodeRecord, encodeRecord } from '../../record.ts';
-import type { Wait } from '../../wait.ts';
-import { createRecord, readRecord } from '../../znodes.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../../zookeeper/index.ts';
+import { createRecord, readRecord } from '../../zookeeper/records.ts';
 import { childPaths, type Found, type Named } from '../homes.ts';
 import { type Attendance, attendance, memberIn, type Roster, type Waiter } from './rules.ts';
 
@@ -65,8 +65,12 @@ export function presencePath({ path }: RoundRef, seat: string): string {
 }
 
 /** Oldest first. */
-export async function listRounds(zookeeper: ZooKeeper, { home, body }: FoundBarrier, wait: Wait): Promise<RoundRef[]> {
-  return (await childPaths(zookeeper, body, wait))
+export async function listRounds(
+  zookeeper: ZooKeeper,
+  { home, body }: FoundBarrier,
+  deadline: Deadline,
+): Promise<RoundRef[]> {
+  return (await childPaths(zookeeper, body, deadline))
     .map((path) => ({ home, path, number: Number.parseInt(posix.basename(path), 10) }))
     .sort((a, b) => a.number - b.number);
 }
@@ -88,10 +92,10 @@ export async function readWaiters(
   zookeeper: ZooKeeper,
   round: RoundRef,
   seats: string[],
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<Waiter[]> {
   const waiters = seats.map(async (seat): Promise<Waiter[]> => {
-    const node = await zookeeper.get(presencePath(round, seat), wait);
+    const node = await zookeeper.get(presencePath(round, seat), deadline);
     const presence = node && decodeRecord<Presence>(node.data, 'A barrier member');
     if (!presence || !('member' in presence)) return [];
     return [{ member: presence.member, seat, arrivedAt: node.stat.ctime, order: node.stat.czxid }];
@@ -100,27 +104,32 @@ export async function readWaiters(
 }
 
 /** The names that wait at a round, sorted. Every member that times out asks, so it reads as few nodes as it can. */
-export async function readArrived(zookeeper: ZooKeeper, round: RoundRef, wait: Wait): Promise<string[]> {
-  const seats = await readSeats(zookeeper, round, wait);
+export async function readArrived(zookeeper: ZooKeeper, round: RoundRef, deadline: Deadline): Promise<string[]> {
+  const seats = await readSeats(zookeeper, round, deadline);
   const hashed = seats.filter((seat) => memberIn(seat) === undefined);
-  const long = (await readWaiters(zookeeper, round, hashed, wait)).map(({ member }) => member);
+  const long = (await readWaiters(zookeeper, round, hashed, deadline)).map(({ member }) => member);
   return [...new Set([...seats.flatMap((seat) => memberIn(seat) ?? []), ...long])].sort();
 }
 
-export async function readRoster(zookeeper: ZooKeeper, { path }: RoundRef, wait: Wait): Promise<Roster> {
-  return (await readRecord<Roster>(zookeeper, `${path}/roster`, wait))?.value ?? [];
+export async function readRoster(zookeeper: ZooKeeper, { path }: RoundRef, deadline: Deadline): Promise<Roster> {
+  return (await readRecord<Roster>(zookeeper, `${path}/roster`, deadline))?.value ?? [];
 }
 
-export async function readAttendance(zookeeper: ZooKeeper, round: RoundRef, wait: Wait): Promise<Attendance> {
-  const present = await readSeats(zookeeper, round, wait);
+export async function readAttendance(zookeeper: ZooKeeper, round: RoundRef, deadline: Deadline): Promise<Attendance> {
+  const present = await readSeats(zookeeper, round, deadline);
   const [done = [], roster] = await Promise.all([
-    zookeeper.children(`${round.path}/done`, wait),
-    readRoster(zookeeper, round, wait),
+    zookeeper.children(`${round.path}/done`, deadline),
+    readRoster(zookeeper, round, deadline),
   ]);
   return attendance(roster, present, done);
 }
 
-export async function removePresence(zookeeper: ZooKeeper, round: RoundRef, seat: string, wait: Wait): Promise<void> {
+export async function removePresence(
+  zookeeper: ZooKeeper,
+  round: RoundRef,
+  seat: string,
+  deadline: Deadline,
+): Promise<void> {
   const remove: Op = { op: 'delete', path: presencePath(round, seat) };
-  while ((await zookeeper.commit([remove], wait)).outcome === 'unknown');
+  while ((await zookeeper.commit([remove], deadline)).outcome === 'unknown');
 }

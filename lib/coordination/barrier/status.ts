@@ -1,6 +1,6 @@
-import type { Wait } from '../../wait.ts';
-import { readRecord } from '../../znodes.ts';
+import type { Deadline } from '../../core/deadline.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
+import { readRecord } from '../../zookeeper/records.ts';
 import { find, readTimeouts } from '../homes.ts';
 import { without } from '../parties.ts';
 import type { BarrierStatus, RoundStatus } from '../types.ts';
@@ -19,16 +19,18 @@ import { firstOfEachName } from './rules.ts';
 export async function barrierStatus(
   zookeeper: ZooKeeper,
   home: string,
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<BarrierStatus | undefined> {
-  const barrier = await find<BarrierState>(zookeeper, home, { ...wait, fresh: true });
+  const barrier = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
   if (!barrier) return undefined;
   const [refs, names, timeouts] = await Promise.all([
-    listRounds(zookeeper, barrier, wait),
-    readRecord<string[]>(zookeeper, barrier.body, wait),
-    readTimeouts(zookeeper, home, wait),
+    listRounds(zookeeper, barrier, deadline),
+    readRecord<string[]>(zookeeper, barrier.body, deadline),
+    readTimeouts(zookeeper, home, deadline),
   ]);
-  const all = (await Promise.all(refs.map((round) => roundStatus(zookeeper, round, names?.value ?? [], wait)))).flat();
+  const all = (
+    await Promise.all(refs.map((round) => roundStatus(zookeeper, round, names?.value ?? [], deadline)))
+  ).flat();
   const live = ({ state }: RoundStatus): boolean => state === 'gathering' || state === 'open';
   const latestEnded = all.filter((round) => !live(round)).at(-1);
   const { name, parties, rounds, brokenRounds, members, waitedMs, expiries } = barrier.state;
@@ -45,21 +47,28 @@ export async function barrierStatus(
   };
 }
 
-async function roundStatus(zookeeper: ZooKeeper, round: RoundRef, names: string[], wait: Wait): Promise<RoundStatus[]> {
-  const record = await readRound(zookeeper, round, wait);
+async function roundStatus(
+  zookeeper: ZooKeeper,
+  round: RoundRef,
+  names: string[],
+  deadline: Deadline,
+): Promise<RoundStatus[]> {
+  const record = await readRound(zookeeper, round, deadline);
   if (!record) return [];
   const { number } = round;
   if (record.phase === 'gathering') {
-    const waiters = firstOfEachName(await readWaiters(zookeeper, round, await readSeats(zookeeper, round, wait), wait));
+    const waiters = firstOfEachName(
+      await readWaiters(zookeeper, round, await readSeats(zookeeper, round, deadline), deadline),
+    );
     if (!waiters[0]) return [];
     const members = waiters.map(({ member }) => member);
     const since = new Date(waiters[0].arrivedAt);
     return [{ number, state: 'gathering', since, members, awaited: without(names, members), lost: [] }];
   }
-  const members = (await readRoster(zookeeper, round, wait)).map(([member]) => member);
+  const members = (await readRoster(zookeeper, round, deadline)).map(([member]) => member);
   const { awaited, lost } =
     record.phase === 'open'
-      ? await readAttendance(zookeeper, round, wait)
+      ? await readAttendance(zookeeper, round, deadline)
       : { awaited: [], lost: record.phase === 'broken' ? record.lost : [] };
   const state = record.phase === 'cancelled' ? 'reset' : record.phase;
   return [{ number, state, since: new Date(record.since), members, awaited, lost }];

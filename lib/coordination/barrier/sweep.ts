@@ -1,4 +1,4 @@
-import type { Wait } from '../../wait.ts';
+import type { Deadline } from '../../core/deadline.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { deleteHome, find } from '../homes.ts';
 import { KEEP_MS } from '../limits.ts';
@@ -18,25 +18,30 @@ import { endRound } from './transitions.ts';
 const ROUNDS_KEPT = 3;
 
 /** Removes the rounds that lie well before one that has just ended, so that a busy barrier needs no sweeper. */
-export async function trimRounds(zookeeper: ZooKeeper, ended: RoundRef, wait: Wait): Promise<void> {
-  const barrier = ended.number > ROUNDS_KEPT && (await find<BarrierState>(zookeeper, ended.home, wait));
+export async function trimRounds(zookeeper: ZooKeeper, ended: RoundRef, deadline: Deadline): Promise<void> {
+  const barrier = ended.number > ROUNDS_KEPT && (await find<BarrierState>(zookeeper, ended.home, deadline));
   if (!barrier) return;
-  for (const round of await listRounds(zookeeper, barrier, wait)) {
-    if (round.number <= ended.number - ROUNDS_KEPT) await clearRound(zookeeper, round, Infinity, wait);
+  for (const round of await listRounds(zookeeper, barrier, deadline)) {
+    if (round.number <= ended.number - ROUNDS_KEPT) await clearRound(zookeeper, round, Infinity, deadline);
   }
 }
 
 /** Removes a barrier's old rounds, and the barrier itself once it has long been idle. Says whether it went. */
-export async function sweepBarrier(zookeeper: ZooKeeper, home: string, now: number, wait: Wait): Promise<boolean> {
-  const barrier = await find<BarrierState>(zookeeper, home, wait);
+export async function sweepBarrier(
+  zookeeper: ZooKeeper,
+  home: string,
+  now: number,
+  deadline: Deadline,
+): Promise<boolean> {
+  const barrier = await find<BarrierState>(zookeeper, home, deadline);
   if (!barrier) return false;
-  for (const round of await listRounds(zookeeper, barrier, wait)) {
-    if (round.number < barrier.state.round) await clearRound(zookeeper, round, now - KEEP_MS.round, wait);
+  for (const round of await listRounds(zookeeper, barrier, deadline)) {
+    if (round.number < barrier.state.round) await clearRound(zookeeper, round, now - KEEP_MS.round, deadline);
   }
   if (barrier.changedAt > now - KEEP_MS.barrier) return false;
   const commit = await zookeeper.commit(
     [...deleteGatheringRound(gatheringRound(barrier)), ...deleteHome(barrier)],
-    wait,
+    deadline,
   );
   return commit.outcome === 'committed';
 }
@@ -44,16 +49,16 @@ export async function sweepBarrier(zookeeper: ZooKeeper, home: string, now: numb
 /**
  * Of a round that no member is present in: ends it if none was left to do so, or removes it if it ended by `before`.
  */
-async function clearRound(zookeeper: ZooKeeper, round: RoundRef, before: number, wait: Wait): Promise<void> {
-  const record = await readRound(zookeeper, round, wait);
-  if (!record || record.phase === 'gathering' || (await readSeats(zookeeper, round, wait)).length > 0) return;
-  if (record.phase !== 'open') return record.since <= before ? zookeeper.remove(round.path, wait) : undefined;
+async function clearRound(zookeeper: ZooKeeper, round: RoundRef, before: number, deadline: Deadline): Promise<void> {
+  const record = await readRound(zookeeper, round, deadline);
+  if (!record || record.phase === 'gathering' || (await readSeats(zookeeper, round, deadline)).length > 0) return;
+  if (record.phase !== 'open') return record.since <= before ? zookeeper.remove(round.path, deadline) : undefined;
 
-  const { lost } = await readAttendance(zookeeper, round, wait);
+  const { lost } = await readAttendance(zookeeper, round, deadline);
   if (lost.length > 0) {
-    await endRound(zookeeper, round, { phase: 'broken', lost }, wait);
-  } else if (((await zookeeper.stat(`${round.path}/done`, wait))?.mtime ?? 0) <= before) {
+    await endRound(zookeeper, round, { phase: 'broken', lost }, deadline);
+  } else if (((await zookeeper.stat(`${round.path}/done`, deadline))?.mtime ?? 0) <= before) {
     // All are done. Until now, one of them could have come back on a new session to be the last.
-    await endRound(zookeeper, round, { phase: 'finished' }, wait);
+    await endRound(zookeeper, round, { phase: 'finished' }, deadline);
   }
 }

@@ -1,9 +1,9 @@
-import { BucketlineError } from '../../errors.ts';
-import { quote } from '../../input.ts';
-import { encodeRecord } from '../../record.ts';
-import type { Wait } from '../../wait.ts';
-import { createRecord, untilWon } from '../../znodes.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import { encodeRecord } from '../../core/record.ts';
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
+import { createRecord, retryOnConflict } from '../../zookeeper/records.ts';
 import { changeState, createHome, find, homeOf, prepareShard, randomId } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
 import type { Parties } from '../parties.ts';
@@ -31,25 +31,31 @@ import { type Attendance, firstOfEachName, keyOf, type Roster, ticketOf } from '
 export const NO_TOTALS = { rounds: 0, brokenRounds: 0, members: 0, waitedMs: 0, expiries: 0 } as const;
 
 /** The round that a caller is to join. It makes the barrier, or gives an idle one the caller's parties, if need be. */
-export function findGathering(zookeeper: ZooKeeper, name: string, parties: Parties, wait: Wait): Promise<RoundRef> {
+export function findGathering(
+  zookeeper: ZooKeeper,
+  name: string,
+  parties: Parties,
+  deadline: Deadline,
+): Promise<RoundRef> {
   const home = homeOf('barriers', name);
   const wanted = { parties: parties.count, digest: parties.digest };
-  return untilWon(`enter barrier ${quote(name)}`, wait, async () => {
-    const barrier = await find<BarrierState>(zookeeper, home, { ...wait, fresh: true });
+  return retryOnConflict(`enter barrier ${quote(name)}`, deadline, async () => {
+    const barrier = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
     if (barrier?.state.digest === parties.digest) {
-      const rounds = (await zookeeper.stat(barrier.body, wait))?.numChildren ?? 0;
+      const rounds = (await zookeeper.stat(barrier.body, deadline))?.numChildren ?? 0;
       if (rounds < LIMITS.rounds) return gatheringRound(barrier);
       throw new BucketlineError('OVERLOADED', `Barrier ${quote(name)} has ${rounds} rounds. Let some end first.`);
     }
     const names = encodeRecord(parties.names ?? []);
     if (!barrier) {
-      await prepareShard(zookeeper, home, name, wait);
+      await prepareShard(zookeeper, home, name, deadline);
       const state: BarrierState = { name, id: randomId(), round: 1, ...wanted, ...NO_TOTALS };
       const first = gatheringRound({ home, body: `${home}/${state.id}`, state });
-      await zookeeper.commit([...createHome(home, state, names), ...createRound(first)], wait);
-    } else if (await isInUse(zookeeper, barrier, wait)) {
+      await zookeeper.commit([...createHome(home, state, names), ...createRound(first)], deadline);
+    } else if (await isInUse(zookeeper, barrier, deadline)) {
       // The members that were seen may be those of a caller that has just set these very parties.
-      if ((await find<BarrierState>(zookeeper, home, wait))?.state.digest !== barrier.state.digest) return undefined;
+      if ((await find<BarrierState>(zookeeper, home, deadline))?.state.digest !== barrier.state.digest)
+        return undefined;
       const theirs = barrier.state.parties === parties.count ? 'other names' : `${barrier.state.parties} parties`;
       throw new BucketlineError(
         'CONFLICT',
@@ -61,7 +67,7 @@ export function findGathering(zookeeper: ZooKeeper, name: string, parties: Parti
       const swap = [...deleteGatheringRound(gatheringRound(barrier)), ...createRound(next)];
       await zookeeper.commit(
         [...changeState(barrier, wanted), { op: 'set', path: barrier.body, data: names }, ...swap],
-        wait,
+        deadline,
       );
     }
     return undefined;
@@ -71,17 +77,17 @@ export function findGathering(zookeeper: ZooKeeper, name: string, parties: Parti
 /**
  * Opens a round if all its parties are there. The transaction writes to each one's node, which proves that they are.
  */
-export async function openIfFull(zookeeper: ZooKeeper, round: RoundRef, wait: Wait): Promise<void> {
-  await untilWon('open a barrier', wait, async () => {
-    const barrier = await find<BarrierState>(zookeeper, round.home, wait);
+export async function openIfFull(zookeeper: ZooKeeper, round: RoundRef, deadline: Deadline): Promise<void> {
+  await retryOnConflict('open a barrier', deadline, async () => {
+    const barrier = await find<BarrierState>(zookeeper, round.home, deadline);
     if (!barrier || gatheringRound(barrier).path !== round.path) return false;
     const { state } = barrier;
-    const seats = await readSeats(zookeeper, round, wait);
+    const seats = await readSeats(zookeeper, round, deadline);
     if (new Set(seats.map(keyOf)).size < state.parties) return false;
-    const chosen = firstOfEachName(await readWaiters(zookeeper, round, seats, wait)).slice(0, state.parties);
+    const chosen = firstOfEachName(await readWaiters(zookeeper, round, seats, deadline)).slice(0, state.parties);
     if (chosen.length < state.parties) return undefined;
 
-    const now = (await zookeeper.clock(wait)).earliest();
+    const now = (await zookeeper.clock(deadline)).earliest();
     const waitedMs = chosen.reduce((sum, { arrivedAt }) => sum + Math.max(0, now - arrivedAt), state.waitedMs);
     const roster: Roster = chosen.map(({ member, seat }) => [member, ticketOf(seat)]);
     const seating = chosen.map(({ seat }, index): Op => {
@@ -95,7 +101,7 @@ export async function openIfFull(zookeeper: ZooKeeper, round: RoundRef, wait: Wa
       { op: 'create', path: `${round.path}/done` },
       ...seating,
     ];
-    return (await zookeeper.commit(ops, wait)).outcome === 'committed' || undefined;
+    return (await zookeeper.commit(ops, deadline)).outcome === 'committed' || undefined;
   });
 }
 
@@ -103,20 +109,30 @@ export async function openIfFull(zookeeper: ZooKeeper, round: RoundRef, wait: Wa
  * Looks at who is in an open round, and ends it if one is lost or all are done. The caller, in `seat`, is then the
  * last. Nobody can come back or be undone, so what it has read cannot turn false before it is written.
  */
-export async function review(zookeeper: ZooKeeper, round: RoundRef, seat: string, wait: Wait): Promise<Attendance> {
-  const seen = await readAttendance(zookeeper, round, wait);
-  if (seen.lost.length > 0) await endRound(zookeeper, round, { phase: 'broken', lost: seen.lost }, wait);
-  else if (seen.awaited.length === 0) await endRound(zookeeper, round, { phase: 'finished', last: seat }, wait);
+export async function review(
+  zookeeper: ZooKeeper,
+  round: RoundRef,
+  seat: string,
+  deadline: Deadline,
+): Promise<Attendance> {
+  const seen = await readAttendance(zookeeper, round, deadline);
+  if (seen.lost.length > 0) await endRound(zookeeper, round, { phase: 'broken', lost: seen.lost }, deadline);
+  else if (seen.awaited.length === 0) await endRound(zookeeper, round, { phase: 'finished', last: seat }, deadline);
   return seen;
 }
 
 /** Ends a round if it is open, and says whether it was. */
-export async function endRound(zookeeper: ZooKeeper, round: RoundRef, ending: Ending, wait: Wait): Promise<boolean> {
+export async function endRound(
+  zookeeper: ZooKeeper,
+  round: RoundRef,
+  ending: Ending,
+  deadline: Deadline,
+): Promise<boolean> {
   let wasOpen = false;
-  return untilWon('end a round', wait, async () => {
+  return retryOnConflict('end a round', deadline, async () => {
     const [barrier, record] = await Promise.all([
-      find<BarrierState>(zookeeper, round.home, wait),
-      readRound(zookeeper, round, wait),
+      find<BarrierState>(zookeeper, round.home, deadline),
+      readRound(zookeeper, round, deadline),
     ]);
     if (!barrier || record?.phase !== 'open') return wasOpen;
     wasOpen = true;
@@ -126,26 +142,26 @@ export async function endRound(zookeeper: ZooKeeper, round: RoundRef, ending: En
       ending.phase === 'finished'
         ? []
         : changeState(barrier, { brokenRounds: brokenRounds + 1, expiries: expiries + lost });
-    const commit = await zookeeper.commit([setPhase(round, OPEN, ending), ...totals], wait);
+    const commit = await zookeeper.commit([setPhase(round, OPEN, ending), ...totals], deadline);
     return commit.outcome === 'committed' || undefined;
   });
 }
 
 /** Ends every round that has a member, and says how many there were. */
-export async function resetRounds(zookeeper: ZooKeeper, home: string, wait: Wait): Promise<number> {
-  const before = await find<BarrierState>(zookeeper, home, { ...wait, fresh: true });
+export async function resetRounds(zookeeper: ZooKeeper, home: string, deadline: Deadline): Promise<number> {
+  const before = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
   if (!before) return 0;
   const gathering = gatheringRound(before);
-  await untilWon('reset a barrier', wait, async () => {
-    const barrier = await find<BarrierState>(zookeeper, home, wait);
+  await retryOnConflict('reset a barrier', deadline, async () => {
+    const barrier = await find<BarrierState>(zookeeper, home, deadline);
     if (!barrier || gatheringRound(barrier).path !== gathering.path) return false;
-    if ((await readSeats(zookeeper, gathering, wait)).length === 0) return false;
+    if ((await readSeats(zookeeper, gathering, deadline)).length === 0) return false;
     const ops = [setPhase(gathering, GATHERING, { phase: 'cancelled' }), ...gatherNext(barrier, {})];
-    return (await zookeeper.commit(ops, wait)).outcome === 'committed' || undefined;
+    return (await zookeeper.commit(ops, deadline)).outcome === 'committed' || undefined;
   });
-  let ended = (await readRound(zookeeper, gathering, wait))?.phase === 'cancelled' ? 1 : 0;
-  for (const round of await listRounds(zookeeper, before, wait)) {
-    if (round.number <= gathering.number && (await endRound(zookeeper, round, { phase: 'reset' }, wait))) ended++;
+  let ended = (await readRound(zookeeper, gathering, deadline))?.phase === 'cancelled' ? 1 : 0;
+  for (const round of await listRounds(zookeeper, before, deadline)) {
+    if (round.number <= gathering.number && (await endRound(zookeeper, round, { phase: 'reset' }, deadline))) ended++;
   }
   return ended;
 }
@@ -155,10 +171,10 @@ function gatherNext(barrier: FoundBarrier, totals: Partial<BarrierState>): Op[] 
   return [...changeState(barrier, state), ...createRound(gatheringRound({ ...barrier, state }))];
 }
 
-async function isInUse(zookeeper: ZooKeeper, barrier: FoundBarrier, wait: Wait): Promise<boolean> {
-  for (const round of await listRounds(zookeeper, barrier, wait)) {
-    const phase = (await readRound(zookeeper, round, wait))?.phase;
-    if ((phase === 'gathering' || phase === 'open') && (await readSeats(zookeeper, round, wait)).length > 0)
+async function isInUse(zookeeper: ZooKeeper, barrier: FoundBarrier, deadline: Deadline): Promise<boolean> {
+  for (const round of await listRounds(zookeeper, barrier, deadline)) {
+    const phase = (await readRound(zookeeper, round, deadline))?.phase;
+    if ((phase === 'gathering' || phase === 'open') && (await readSeats(zookeeper, round, deadline)).length > 0)
       return true;
   }
   return false;

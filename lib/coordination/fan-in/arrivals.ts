@@ -1,14 +1,16 @@
-import type { FanInRef } from '../../context.ts';
-import { BucketlineError, hasCode, messageOf } from '../../errors.ts';
-import { quote } from '../../input.ts';
-import { HOUR_MS } from '../../queue/limits.ts';
-import type { Wait } from '../../wait.ts';
+import { unlessAborted } from '../../core/abort.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import { HOUR_MS } from '../../core/limits.ts';
+import type { FanInRef } from '../../core/message-types.ts';
 import { Batches } from '../batches.ts';
 import { homeOf } from '../homes.ts';
-import { type Scope, unlessAborted } from '../scope.ts';
+import type { Scope } from '../scope.ts';
 import { countArrivals } from './count.ts';
 import { keepRefusal } from './refusals.ts';
 import { asResult, dueInMs, type Tally, type Verdict } from './rules.ts';
+import type { FanInQueues } from './store.ts';
 import { findFanIn, fire } from './store.ts';
 import type { Arrival, Arrived } from './types.ts';
 
@@ -28,17 +30,19 @@ function isPassing(error: unknown): boolean {
 
 /** The arrivals of one connection, and the timers that make the fan-ins which it has touched fire on time. */
 export class Arrivals {
+  readonly queues: FanInQueues;
   readonly #scope: Scope;
   readonly #batches: Batches<{ name: string; arrival: Arrival }, Answer>;
   readonly #timers = new Map<string, NodeJS.Timeout>();
 
-  constructor(scope: Scope) {
+  constructor(scope: Scope, queues: FanInQueues) {
+    this.queues = queues;
     this.#scope = scope;
-    const limits = { timeoutMs: scope.context.timeoutMs, maxItems: ARRIVALS_PER_WRITE };
-    this.#batches = new Batches(limits, async (items, wait) => {
+    const limits = { timeoutMs: scope.stores.timeoutMs, maxItems: ARRIVALS_PER_WRITE };
+    this.#batches = new Batches(limits, async (items, deadline) => {
       const arrivals = items.map(({ arrival }) => arrival);
-      const { verdicts, ...tally } = await countArrivals(scope.context, items[0].name, arrivals, wait);
-      const unsent = await this.attend(tally, wait);
+      const { verdicts, ...tally } = await countArrivals(scope.stores, items[0].name, arrivals, deadline);
+      const unsent = await this.attend(tally, deadline);
       return verdicts.map((verdict) => ({ verdict, unsent }));
     });
     scope.closing.addEventListener('abort', () => {
@@ -66,8 +70,12 @@ export class Arrivals {
   }
 
   /** An arrival that could never be counted must not hold up its message's queue, so it is kept as a refusal. */
-  async byMessage({ name, member }: FanInRef, ended: { failed: boolean; result?: unknown }, wait: Wait): Promise<void> {
-    const { zookeeper, logger } = this.#scope.context;
+  async byMessage(
+    { name, member }: FanInRef,
+    ended: { failed: boolean; result?: unknown },
+    deadline: Deadline,
+  ): Promise<void> {
+    const { zookeeper, logger } = this.#scope.stores;
     let arrival: Arrival;
     try {
       // For a message that failed, `result` is the text of its last error.
@@ -80,25 +88,25 @@ export class Arrivals {
     let reason: string;
     try {
       const answer = this.#batches.add(name, { name, arrival });
-      const { verdict } = await (wait.signal ? unlessAborted(wait.signal, answer) : answer);
+      const { verdict } = await (deadline.signal ? unlessAborted(deadline.signal, answer) : answer);
       if (verdict === 'counted' || verdict === 'duplicate') return;
       reason = verdict === 'late' ? 'The fan-in was full or had timed out.' : 'The member is not among the parties.';
     } catch (error) {
-      if (wait.signal?.aborted || !hasCode(error, 'NOT_FOUND', 'CORRUPT_PAYLOAD')) throw error;
+      if (deadline.signal?.aborted || !hasCode(error, 'NOT_FOUND', 'CORRUPT_PAYLOAD')) throw error;
       reason = error.message;
     }
     logger.error({ fanIn: name, member, reason }, 'A fan-in refused the arrival of a message');
-    await keepRefusal(zookeeper, { name, ...arrival, reason }, wait);
+    await keepRefusal(zookeeper, { name, ...arrival, reason }, deadline);
   }
 
   /** Enqueues a fan-in's message if it is owed, or else sets a timer for it. A failure is returned, not thrown. */
-  async attend(tally: Tally, wait: Wait): Promise<unknown> {
-    const { context } = this.#scope;
+  async attend(tally: Tally, deadline: Deadline): Promise<unknown> {
+    const { stores } = this.#scope;
     const { name } = tally.state;
     try {
-      const now = (await context.zookeeper.clock(wait)).earliest();
+      const now = (await stores.zookeeper.clock(deadline)).earliest();
       const delayMs = dueInMs(tally, now);
-      if (delayMs === 0) await fire(context, homeOf('fan-ins', name), now, wait);
+      if (delayMs === 0) await fire(stores, this.queues, homeOf('fan-ins', name), now, deadline);
       this.#remind(name, delayMs || Infinity);
       return undefined;
     } catch (error) {
@@ -108,7 +116,7 @@ export class Arrivals {
   }
 
   #putOff(name: string, error: unknown): void {
-    const { logger } = this.#scope.context;
+    const { logger } = this.#scope.stores;
     logger.warn({ fanIn: name, error: messageOf(error) }, 'A fan-in could not enqueue its message yet');
     this.#remind(name, isPassing(error) ? RETRY_MS : Infinity);
   }
@@ -121,10 +129,10 @@ export class Arrivals {
     if (delayMs > HOUR_MS || scope.closing.aborted) return;
     const look = async (): Promise<void> => {
       this.#timers.delete(name);
-      const wait = scope.wait();
+      const deadline = scope.deadline();
       const home = homeOf('fan-ins', name);
-      const fanIn = await findFanIn(scope.context.zookeeper, home, wait).catch((error) => this.#putOff(name, error));
-      if (fanIn) await this.attend(fanIn, wait);
+      const fanIn = await findFanIn(scope.stores.zookeeper, home, deadline).catch((error) => this.#putOff(name, error));
+      if (fanIn) await this.attend(fanIn, deadline);
     };
     this.#timers.set(name, setTimeout(() => scope.detach(look()), delayMs + 1).unref());
   }

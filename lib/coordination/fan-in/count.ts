@@ -1,10 +1,10 @@
-import type { Context } from '../../context.ts';
-import { BucketlineError } from '../../errors.ts';
-import { quote } from '../../input.ts';
-import { encodeRecord } from '../../record.ts';
-import type { Wait } from '../../wait.ts';
-import { untilWon } from '../../znodes.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import { encodeRecord } from '../../core/record.ts';
+import type { Stores } from '../../storage/stores.ts';
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
+import { retryOnConflict } from '../../zookeeper/records.ts';
 import { hashOf } from '../homes.ts';
 import { admit, type Slot, type Tally, type Verdict } from './rules.ts';
 import { type FoundFanIn, readAllSlots, readSlots, requireFanIn } from './store.ts';
@@ -16,17 +16,17 @@ import type { Arrival } from './types.ts';
  * came.
  */
 export function countArrivals(
-  { zookeeper, receipts }: Context,
+  { zookeeper, markers }: Stores,
   name: string,
   arrivals: Arrival[],
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<Tally & { verdicts: Verdict[] }> {
-  return untilWon(`arrive at fan-in ${quote(name)}`, wait, async () => {
-    const fanIn = await requireFanIn(zookeeper, name, wait);
+  return retryOnConflict(`arrive at fan-in ${quote(name)}`, deadline, async () => {
+    const fanIn = await requireFanIn(zookeeper, name, deadline);
     const { home, body, state } = fanIn;
     const pathOf = ({ member }: { member: string }): string => `${body}/${hashOf(member)}`;
-    const slots = await countedSlots(zookeeper, fanIn, [...new Set(arrivals.map(pathOf))], wait);
-    const { verdicts, filled } = admit(fanIn, slots, arrivals, (await zookeeper.clock(wait)).earliest());
+    const slots = await countedSlots(zookeeper, fanIn, [...new Set(arrivals.map(pathOf))], deadline);
+    const { verdicts, filled } = admit(fanIn, slots, arrivals, (await zookeeper.clock(deadline)).earliest());
     if (filled.length === 0) return { ...fanIn, verdicts };
 
     const writes = filled.flatMap((slot): Op[] => {
@@ -38,37 +38,42 @@ export function countArrivals(
         { op: 'set', path: body },
       ];
     });
-    const commit = await receipts.commit(
+    const commit = await markers.commit(
       [{ op: 'check', path: `${home}/state`, version: fanIn.version }, ...writes],
-      wait,
+      deadline,
     );
     if (commit.outcome === 'refused') return undefined;
-    const arrived = commit.results?.at(-1)?.stat?.version ?? (await recount(zookeeper, fanIn, filled, wait));
+    const arrived = commit.results?.at(-1)?.stat?.version ?? (await recount(zookeeper, fanIn, filled, deadline));
 
     const tooMany = filled.slice(Math.max(0, filled.length - (arrived - state.parties)));
     // The message leaves them out in any case. This only frees their room.
     const remove = tooMany.map((slot): Op => ({ op: 'delete', path: pathOf(slot) }));
-    if (remove.length > 0) await zookeeper.commit(remove, wait).catch(() => {});
+    if (remove.length > 0) await zookeeper.commit(remove, deadline).catch(() => {});
     const isLate = (index: number): boolean => tooMany.some(({ member }) => member === arrivals[index]?.member);
     return { state, arrived, verdicts: verdicts.map((verdict, index) => (isLate(index) ? 'late' : verdict)) };
   });
 }
 
 /** The slots at `paths`, without those of arrivals too many, which may not have been taken away yet. */
-async function countedSlots(zookeeper: ZooKeeper, fanIn: FoundFanIn, paths: string[], wait: Wait): Promise<Slot[]> {
+async function countedSlots(
+  zookeeper: ZooKeeper,
+  fanIn: FoundFanIn,
+  paths: string[],
+  deadline: Deadline,
+): Promise<Slot[]> {
   const { digest, parties } = fanIn.state;
-  const slots = await readSlots(zookeeper, paths, wait);
+  const slots = await readSlots(zookeeper, paths, deadline);
   if (digest || slots.length === 0) return slots;
-  const arrived = (await zookeeper.stat(fanIn.body, wait))?.version ?? 0;
-  return arrived > parties ? (await readAllSlots(zookeeper, fanIn, wait)).slice(0, parties) : slots;
+  const arrived = (await zookeeper.stat(fanIn.body, deadline))?.version ?? 0;
+  return arrived > parties ? (await readAllSlots(zookeeper, fanIn, deadline)).slice(0, parties) : slots;
 }
 
 /** Stands in for a lost reply. If too many have arrived since, it gives the place of the last of `filled`. */
-async function recount(zookeeper: ZooKeeper, fanIn: FoundFanIn, filled: Slot[], wait: Wait): Promise<number> {
+async function recount(zookeeper: ZooKeeper, fanIn: FoundFanIn, filled: Slot[], deadline: Deadline): Promise<number> {
   try {
-    const arrived = (await zookeeper.stat(fanIn.body, wait))?.version ?? 0;
+    const arrived = (await zookeeper.stat(fanIn.body, deadline))?.version ?? 0;
     if (arrived <= fanIn.state.parties) return arrived;
-    const slots = await readAllSlots(zookeeper, fanIn, wait);
+    const slots = await readAllSlots(zookeeper, fanIn, deadline);
     return slots.findIndex(({ member }) => member === filled.at(-1)?.member) + 1;
   } catch (cause) {
     const message = `The arrival at fan-in ${quote(fanIn.state.name)} is stored, but its count is not known.`;

@@ -1,7 +1,6 @@
-import { BucketlineError } from '../../errors.ts';
-import { parseInput, quote } from '../../input.ts';
-import { QueueName } from '../../queue/queue-name.ts';
-import { untilWon } from '../../znodes.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { parseInput, quote } from '../../core/input.ts';
+import { retryOnConflict } from '../../zookeeper/records.ts';
 import {
   type ArriveOptions,
   arriveOptionsSchema,
@@ -29,9 +28,9 @@ export class FanIn {
     if (rest.fanIn?.name === name) {
       throw new BucketlineError('INVALID_INPUT', `Fan-in ${quote(name)} cannot arrive at itself. Name another.`);
     }
-    const wait = scope.wait();
+    const deadline = scope.deadline();
     // Found out later, a message that its queue cannot take would have nobody to be refused to.
-    const { settings } = await new QueueName(scope.context, rest.queue).current();
+    const settings = await arrivals.queues.settingsOf(rest.queue);
     if (settings.ordering === 'group' && rest.group === undefined) {
       throw new BucketlineError(
         'INVALID_INPUT',
@@ -40,8 +39,8 @@ export class FanIn {
     }
     const { count, names, digest } = partiesOf(parties);
     const definition: Definition = { parties: count, digest: names && digest, ...rest };
-    const { created, ...tally } = await createFanIn(scope.context, { name, definition, members: names ?? [] }, wait);
-    await arrivals.attend(tally, wait);
+    const { created, ...tally } = await createFanIn(scope.stores, { name, definition, members: names ?? [] }, deadline);
+    await arrivals.attend(tally, deadline);
     return new FanIn(scope, arrivals, name, created);
   }
 
@@ -60,11 +59,11 @@ export class FanIn {
   }
 
   async status(): Promise<FanInStatus> {
-    const { zookeeper } = this.#scope.context;
-    const wait = this.#scope.wait();
-    await this.#arrivals.attend(await requireFanIn(zookeeper, this.name, wait), wait);
+    const { zookeeper } = this.#scope.stores;
+    const deadline = this.#scope.deadline();
+    await this.#arrivals.attend(await requireFanIn(zookeeper, this.name, deadline), deadline);
     // Enqueueing the message may have used up the time, and the status is wanted most when that fails.
-    const rest = this.#scope.wait();
+    const rest = this.#scope.deadline();
     const fanIn = await requireFanIn(zookeeper, this.name, rest);
     const { arrivals, missing } = messageFrom(fanIn.state, await readAllSlots(zookeeper, fanIn, rest));
     return { ...summaryOf(fanIn.state, arrivals.length, failuresIn(arrivals)), arrivals, missing };
@@ -72,11 +71,11 @@ export class FanIn {
 
   /** Removes it with its arrivals. If it has not enqueued its message, it never will. Its name is then free. */
   async delete(): Promise<void> {
-    const { zookeeper, receipts } = this.#scope.context;
-    const wait = this.#scope.wait();
-    await untilWon(`delete fan-in ${quote(this.name)}`, wait, async () => {
-      const ops = await removal(zookeeper, await requireFanIn(zookeeper, this.name, wait), wait);
-      return (await receipts.commit(ops, wait)).outcome === 'committed' || undefined;
+    const { zookeeper, markers } = this.#scope.stores;
+    const deadline = this.#scope.deadline();
+    await retryOnConflict(`delete fan-in ${quote(this.name)}`, deadline, async () => {
+      const ops = await removal(zookeeper, await requireFanIn(zookeeper, this.name, deadline), deadline);
+      return (await markers.commit(ops, deadline)).outcome === 'committed' || undefined;
     });
   }
 }

@@ -1,5 +1,5 @@
-import { BucketlineError, messageOf } from '../../errors.ts';
-import { refuseLoss } from '../../json.ts';
+import { BucketlineError, messageOf } from '../../core/errors.ts';
+import { refuseLoss } from '../../core/json.ts';
 import type { Named } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
 import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from './types.ts';

@@ -1,5 +1,5 @@
-import { BucketlineError } from '../../errors.ts';
-import { quote } from '../../input.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
 import { Lookout } from '../lookout.ts';
 import type { WaitOptions } from '../options.ts';
 import { type Bound, type Patience, type Scope, TIMED_OUT } from '../scope.ts';
@@ -36,7 +36,7 @@ export class Acquisition {
     const result = await scope
       .acrossSessions(gone, (bound) => this.#wait(over, bound))
       .catch((error: unknown) => {
-        if (this.#place) scope.detach(leave(scope.context.zookeeper, this.#place));
+        if (this.#place) scope.detach(leave(scope.stores.zookeeper, this.#place));
         throw error;
       });
     if (!('ahead' in result)) return result;
@@ -49,7 +49,7 @@ export class Acquisition {
 
   async #wait(over: AbortSignal, bound: Bound): Promise<HeldLock | { ahead: number }> {
     const scope = this.#scope;
-    const { zookeeper } = scope.context;
+    const { zookeeper } = scope.stores;
     // A place goes with its session, and the caller starts again from the back.
     if (this.#place?.bound.session !== bound.session) this.#place = undefined;
     const lookout = new Lookout(zookeeper, [over, bound.signal]);
@@ -58,7 +58,7 @@ export class Acquisition {
         this.#place ??= await join(zookeeper, await this.#findTail(), bound);
         const place = this.#place;
         if (!place) continue;
-        const line = await scope.share(place.body, (wait) => readLine(zookeeper, place.body, wait));
+        const line = await scope.share(place.body, (deadline) => readLine(zookeeper, place.body, deadline));
         const ahead = line.indexOf(place.path);
         const timedOut = over.reason === TIMED_OUT;
         // A caller whose time is up still takes a lock that is free, which makes a timeout of 0 a single try.

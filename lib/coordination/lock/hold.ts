@@ -1,13 +1,14 @@
-import { BucketlineError } from '../../errors.ts';
-import { quote } from '../../input.ts';
+import { unlessAborted } from '../../core/abort.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
 import { Lookout } from '../lookout.ts';
-import { type Scope, unlessAborted } from '../scope.ts';
+import type { Scope } from '../scope.ts';
 import type { HeldLock } from '../types.ts';
 import { leave, type Place } from './place.ts';
 
 /** A lock from when it is taken until it is released or lost. */
 export function hold(scope: Scope, name: string, place: Place, fencingToken: number): HeldLock {
-  const { zookeeper, timeoutMs } = scope.context;
+  const { zookeeper, timeoutMs } = scope.stores;
   const { session } = place.bound;
   const [lost, ended] = [new AbortController(), new AbortController()];
   const lookout = new Lookout(zookeeper, [ended.signal]);

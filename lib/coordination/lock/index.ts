@@ -1,7 +1,7 @@
-import { BucketlineError } from '../../errors.ts';
-import { parseInput, quote } from '../../input.ts';
-import { decodeRecord } from '../../record.ts';
-import type { Wait } from '../../wait.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { parseInput, quote } from '../../core/input.ts';
+import { decodeRecord } from '../../core/record.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { Batches } from '../batches.ts';
 import { changeState, find, homeOf, readTimeouts } from '../homes.ts';
@@ -30,8 +30,8 @@ export class Locks {
 
   constructor(scope: Scope) {
     this.#scope = scope;
-    this.#tails = new Batches(scope.context, async (names, wait) => {
-      const tail = await findTail(scope.context.zookeeper, names[0], wait);
+    this.#tails = new Batches(scope.stores, async (names, deadline) => {
+      const tail = await findTail(scope.stores.zookeeper, names[0], deadline);
       return names.map((_, index) => ({ ...tail, length: tail.length + index }));
     });
   }
@@ -44,13 +44,13 @@ export class Locks {
       acquire: async (options = {}) =>
         new Acquisition(scope, name, () => this.#tail(name)).run(parseInput(waitOptionsSchema, options, 'lock option')),
       status: async () =>
-        (await lockStatus(scope.context.zookeeper, home, scope.wait())) ?? {
+        (await lockStatus(scope.stores.zookeeper, home, scope.deadline())) ?? {
           name,
           holder: undefined,
           waiters: [],
           totals: { acquisitions: 0, waitedMs: 0, timeouts: 0, expiries: 0 },
         },
-      reset: () => this.#evict(home, scope.wait()),
+      reset: () => this.#evict(home, scope.deadline()),
     };
   }
 
@@ -60,28 +60,35 @@ export class Locks {
     throw new BucketlineError('OVERLOADED', `Lock ${quote(name)} has ${LIMITS.lockWaiters} callers. Try again later.`);
   }
 
-  async #evict(home: string, wait: Wait): Promise<boolean> {
-    const { zookeeper, receipts } = this.#scope.context;
+  async #evict(home: string, deadline: Deadline): Promise<boolean> {
+    const { zookeeper, markers } = this.#scope.stores;
     let path: string | undefined;
     for (;;) {
-      const lock = await find<LockState>(zookeeper, home, { ...wait, fresh: true });
+      const lock = await find<LockState>(zookeeper, home, { ...deadline, fresh: true });
       // Only the holder that was there first: one that took over meanwhile is not the one that was stuck.
       path ??= lock?.state.holder?.path;
       if (!lock || !path || lock.state.holder?.path !== path) return false;
-      const commit = await receipts.commit([{ op: 'delete', path }, ...changeState(lock, { holder: undefined })], wait);
+      const commit = await markers.commit(
+        [{ op: 'delete', path }, ...changeState(lock, { holder: undefined })],
+        deadline,
+      );
       if (commit.outcome === 'committed' || commit.index === 0) return commit.outcome === 'committed';
     }
   }
 }
 
-export async function lockStatus(zookeeper: ZooKeeper, home: string, wait: Wait): Promise<LockStatus | undefined> {
-  const before = await find<LockState>(zookeeper, home, { ...wait, fresh: true });
+export async function lockStatus(
+  zookeeper: ZooKeeper,
+  home: string,
+  deadline: Deadline,
+): Promise<LockStatus | undefined> {
+  const before = await find<LockState>(zookeeper, home, { ...deadline, fresh: true });
   if (!before) return undefined;
-  const line = await readLine(zookeeper, before.body, wait);
+  const line = await readLine(zookeeper, before.body, deadline);
   const [timeouts, after, ...nodes] = await Promise.all([
-    readTimeouts(zookeeper, home, wait),
-    find<LockState>(zookeeper, home, wait),
-    ...line.map((path) => zookeeper.get(path, wait)),
+    readTimeouts(zookeeper, home, deadline),
+    find<LockState>(zookeeper, home, deadline),
+    ...line.map((path) => zookeeper.get(path, deadline)),
   ]);
   const { name, token, holder, acquisitions, waitedMs, expiries } = (after ?? before).state;
   const callers = new Map<string | undefined, LockCaller>();

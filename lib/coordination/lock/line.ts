@@ -1,9 +1,9 @@
 import { posix } from 'node:path';
-import { quote } from '../../input.ts';
-import { decodeRecord, encodeRecord } from '../../record.ts';
-import type { Wait } from '../../wait.ts';
-import { untilWon } from '../../znodes.ts';
+import type { Deadline } from '../../core/deadline.ts';
+import { quote } from '../../core/input.ts';
+import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../../zookeeper/index.ts';
+import { retryOnConflict } from '../../zookeeper/records.ts';
 import {
   changeState,
   childPaths,
@@ -46,14 +46,14 @@ export interface Tail {
 }
 
 /** The end of a lock's line. It makes the lock, or its next generation, if need be. */
-export function findTail(zookeeper: ZooKeeper, name: string, wait: Wait): Promise<Tail> {
+export function findTail(zookeeper: ZooKeeper, name: string, deadline: Deadline): Promise<Tail> {
   const home = homeOf('locks', name);
-  return untilWon(`join lock ${quote(name)}`, wait, async () => {
-    const lock = (await find<LockState>(zookeeper, home, wait)) ?? (await create(zookeeper, home, name, wait));
+  return retryOnConflict(`join lock ${quote(name)}`, deadline, async () => {
+    const lock = (await find<LockState>(zookeeper, home, deadline)) ?? (await create(zookeeper, home, name, deadline));
     if (!lock) return undefined;
     const { generation } = lock.state;
     const parent = `${lock.body}/${generation}`;
-    const stat = await zookeeper.stat(parent, wait);
+    const stat = await zookeeper.stat(parent, deadline);
     if (!stat) return undefined;
     if (stat.childrenCreated < CALLERS_PER_GENERATION) {
       return { home, body: lock.body, parent, length: stat.numChildren };
@@ -61,12 +61,12 @@ export function findTail(zookeeper: ZooKeeper, name: string, wait: Wait): Promis
     const next: Op = { op: 'create', path: `${lock.body}/${generation + 1}` };
     const moved = await zookeeper.commit(
       [...changeState(lock, { generation: generation + 1 }), { op: 'set', path: parent }, next],
-      wait,
+      deadline,
     );
     if (moved.outcome !== 'committed') return undefined;
     // Those that still have a waiter refuse to go, and are tried again next time.
-    for (const path of await childPaths(zookeeper, lock.body, wait)) {
-      if (Number(posix.basename(path)) <= generation) await zookeeper.commit([{ op: 'delete', path }], wait);
+    for (const path of await childPaths(zookeeper, lock.body, deadline)) {
+      if (Number(posix.basename(path)) <= generation) await zookeeper.commit([{ op: 'delete', path }], deadline);
     }
     return undefined;
   });
@@ -86,36 +86,41 @@ export async function removeIfIdle(
   zookeeper: ZooKeeper,
   home: string,
   idleSince: number,
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<boolean> {
-  const lock = await find<LockState>(zookeeper, home, wait);
+  const lock = await find<LockState>(zookeeper, home, deadline);
   if (!lock || lock.changedAt > idleSince) return false;
-  const parents = await childPaths(zookeeper, lock.body, wait);
+  const parents = await childPaths(zookeeper, lock.body, deadline);
   const remove = [...parents.map((path): Op => ({ op: 'delete', path })), ...deleteHome(lock)];
   for (;;) {
-    const { floor, guard } = await readFloor(zookeeper, home, wait);
+    const { floor, guard } = await readFloor(zookeeper, home, deadline);
     const keep: Op = lock.state.token > floor ? { ...guard, op: 'set', data: encodeRecord(lock.state.token) } : guard;
-    const commit = await zookeeper.commit([...remove, keep], wait);
+    const commit = await zookeeper.commit([...remove, keep], deadline);
     if (commit.outcome !== 'refused' || commit.op !== keep) return commit.outcome === 'committed';
   }
 }
 
-async function create(zookeeper: ZooKeeper, home: string, name: string, wait: Wait): Promise<FoundLock | undefined> {
-  await makeRoom(zookeeper, posix.dirname(home), wait);
-  await prepareShard(zookeeper, home, name, wait);
-  const { floor, guard } = await readFloor(zookeeper, home, wait);
+async function create(
+  zookeeper: ZooKeeper,
+  home: string,
+  name: string,
+  deadline: Deadline,
+): Promise<FoundLock | undefined> {
+  await makeRoom(zookeeper, posix.dirname(home), deadline);
+  await prepareShard(zookeeper, home, name, deadline);
+  const { floor, guard } = await readFloor(zookeeper, home, deadline);
   const id = randomId();
   const state: LockState = { name, id, generation: 0, token: floor, acquisitions: 0, waitedMs: 0, expiries: 0 };
-  await zookeeper.commit([guard, ...createHome(home, state), { op: 'create', path: `${home}/${id}/0` }], wait);
-  return find(zookeeper, home, wait);
+  await zookeeper.commit([guard, ...createHome(home, state), { op: 'create', path: `${home}/${id}/0` }], deadline);
+  return find(zookeeper, home, deadline);
 }
 
 /** A program that locks each order or customer once would fill a shard with idle locks, so those give way. */
-async function makeRoom(zookeeper: ZooKeeper, shard: string, wait: Wait): Promise<void> {
-  if (((await zookeeper.stat(shard, wait))?.numChildren ?? 0) < LIMITS.children) return;
-  const homes = await childPaths(zookeeper, shard, wait);
+async function makeRoom(zookeeper: ZooKeeper, shard: string, deadline: Deadline): Promise<void> {
+  if (((await zookeeper.stat(shard, deadline))?.numChildren ?? 0) < LIMITS.children) return;
+  const homes = await childPaths(zookeeper, shard, deadline);
   for (const window of windows(homes)) {
-    const removed = await Promise.all(window.map((home) => removeIfIdle(zookeeper, home, Infinity, wait)));
+    const removed = await Promise.all(window.map((home) => removeIfIdle(zookeeper, home, Infinity, deadline)));
     if (removed.includes(true)) return;
   }
 }
@@ -124,10 +129,10 @@ async function makeRoom(zookeeper: ZooKeeper, shard: string, wait: Wait): Promis
 async function readFloor(
   zookeeper: ZooKeeper,
   home: string,
-  wait: Wait,
+  deadline: Deadline,
 ): Promise<{ floor: number; guard: Extract<Op, { op: 'check' }> }> {
   const path = posix.dirname(home);
-  const shard = await zookeeper.get(path, wait);
+  const shard = await zookeeper.get(path, deadline);
   const version = shard?.stat.version ?? 0;
   const floor = shard?.data.length ? decodeRecord<number>(shard.data, `The znode ${path}`) : 0;
   return { floor, guard: { op: 'check', path, version } };

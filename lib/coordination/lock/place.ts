@@ -1,5 +1,5 @@
 import { hostname } from 'node:os';
-import { encodeRecord } from '../../record.ts';
+import { encodeRecord } from '../../core/record.ts';
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
 import { changeState, childPaths, countTimeout, find, randomId } from '../homes.ts';
 import type { Bound } from '../scope.ts';

@@ -1,6 +1,6 @@
 import type { Registry } from 'prom-client';
 import type { BarrierStatus, LockStatus } from '../../coordination/types.ts';
-import type { Line } from '../../index.ts';
+import type { Line } from '../../library/line.ts';
 import { takePage } from '../pages.ts';
 import { addFamilies, type Family } from './families.ts';
 

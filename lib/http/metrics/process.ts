@@ -1,6 +1,6 @@
 import { Counter, Gauge, Histogram, type Registry } from 'prom-client';
-import type { Context } from '../../context.ts';
-import type { Runtime } from '../../delivery/runtime.ts';
+import type { Runtime } from '../../library/runtime.ts';
+import type { Stores } from '../../storage/stores.ts';
 import { type Probe, probeStores } from '../probes.ts';
 import { statusOf } from '../problems.ts';
 import type { Route } from '../route.ts';
@@ -39,15 +39,15 @@ export function timed(route: Route): Route {
   };
 }
 
-export async function addProcessMetrics(registry: Registry, runtime: Runtime, context: Context): Promise<void> {
-  const { zookeeper, payloads } = context;
-  const probes = (await probeStores(context)).map((probe): [string, Probe] => [probe.store.toLowerCase(), probe]);
+export async function addProcessMetrics(registry: Registry, runtime: Runtime, stores: Stores): Promise<void> {
+  const { zookeeper, s3 } = stores;
+  const probes = (await probeStores(stores)).map((probe): [string, Probe] => [probe.store.toLowerCase(), probe]);
   addFamilies(registry, 'store', PROBES, probes);
 
   const { reads, writes, watches, sessionExpiries } = zookeeper.counters;
   const requests = (store: string): Family<number>[] => [[`process_${store}_requests_total`, 'Requests sent.', Number]];
   addFamilies(registry, 'kind', requests('zookeeper'), Object.entries({ read: reads, write: writes }));
-  addFamilies(registry, 'kind', requests('s3'), Object.entries(payloads.counters));
+  addFamilies(registry, 'kind', requests('s3'), Object.entries(s3.counters));
   const registers = [registry];
   new Gauge({ name: 'bucketline_process_watches', help: 'Paths watched in ZooKeeper.', registers }).set(watches);
   new Counter({ name: 'bucketline_process_session_expiries_total', help: 'ZooKeeper sessions lost.', registers }).inc(

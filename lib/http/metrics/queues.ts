@@ -1,10 +1,9 @@
 import type { Registry } from 'prom-client';
-import { eachQueue } from '../../each-queue.ts';
-import { hasCode, messageOf } from '../../errors.ts';
-import type { Line, Queue } from '../../index.ts';
-import { contextOf } from '../../line.ts';
-import { type Gauges, gauges } from '../../queue/diagnosis/gauges.ts';
-import { QueueName } from '../../queue/queue-name.ts';
+import { type Gauges, gauges } from '../../admin/stats.ts';
+import { hasCode, messageOf } from '../../core/errors.ts';
+import type { Connection } from '../../library/connect.ts';
+import { eachQueue } from '../../library/each-queue.ts';
+import type { Queue } from '../../library/queue.ts';
 import { addFamilies, type Family } from './families.ts';
 
 const FAMILIES: Family<Gauges>[] = [
@@ -30,15 +29,18 @@ const FAMILIES: Family<Gauges>[] = [
 ];
 
 /** A queue that cannot be read is marked, and costs the others nothing. An outage of ZooKeeper fails the scrape. */
-export async function addQueueMetrics(registry: Registry, line: Line, names: readonly string[]): Promise<void> {
-  const context = contextOf(line);
+export async function addQueueMetrics(
+  registry: Registry,
+  { line, stores, queues }: Connection,
+  names: readonly string[],
+): Promise<void> {
   const read = async ({ name }: Queue): Promise<[string, Gauges | undefined]> => {
     try {
-      const queue = await new QueueName(context, name).current();
-      return [name, await gauges(queue, queue.wait())];
+      const { queue, partitions, deadLetters } = await queues.current(name);
+      return [name, await gauges(queue, partitions, deadLetters)];
     } catch (error) {
       if (hasCode(error, 'NOT_FOUND', 'UNAVAILABLE')) throw error;
-      context.logger.error({ queue: name, error: messageOf(error) }, 'A queue could not be measured');
+      stores.logger.error({ queue: name, error: messageOf(error) }, 'A queue could not be measured');
       return [name, undefined];
     }
   };

@@ -1,6 +1,6 @@
 import * as z from 'zod';
 import { nameSchema } from '../../coordination/options.ts';
-import type { Line } from '../../index.ts';
+import type { Line } from '../../library/line.ts';
 import { forbidden } from '../access.ts';
 import { nextCursor, pageQuery, takePage } from '../pages.ts';
 import { type Call, type Route, route } from '../route.ts';

@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import { dashboardPage, HTML } from '../dashboard/page.ts';
+import { dashboardPage, HTML } from '../../dashboard/page.ts';
 import { type Route, route } from '../route.ts';
 
 function pageRoute(name: string, path: string): Route {

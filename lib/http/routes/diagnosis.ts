@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import { CAUSE_KINDS } from '../../queue/diagnosis/types.ts';
+import { CAUSE_KINDS } from '../../admin/diagnosis.ts';
 import { numeric, queueParams } from '../fields.ts';
 import { type Route, route } from '../route.ts';
 

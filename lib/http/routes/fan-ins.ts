@@ -2,9 +2,9 @@ import * as z from 'zod';
 import type { Arrived, FanInStatus, FanInSummary, RefusedArrival } from '../../coordination/fan-in/types.ts';
 import { hashOf } from '../../coordination/homes.ts';
 import { type ArriveOptions, arriveOptionsSchema, fanInOptionsSchema, nameSchema } from '../../coordination/options.ts';
-import { wakeIfIdle } from '../../delivery/wake.ts';
-import { hasCode } from '../../errors.ts';
-import type { Line } from '../../index.ts';
+import { hasCode } from '../../core/errors.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
+import type { Line } from '../../library/line.ts';
 import { assertSees, type Caller, sees } from '../access.ts';
 import { assertSeesFanIn, assertSeesFanIns } from '../fan-in-access.ts';
 import { HTTP_LIMITS } from '../limits.ts';
@@ -56,7 +56,7 @@ function statusView(caller: Caller, status: FanInStatus): z.output<typeof status
 
 async function arrive(call: Call<{ name: string }>, member: string, options: ArriveOptions): Promise<Arrived> {
   const line = await call.line();
-  await assertSeesFanIn(line, call.caller, call.params.name);
+  await assertSeesFanIn(await call.stores(), call.caller, call.params.name);
   const arrived = await line.fanIn(call.params.name).arrive(member, options);
   await wakeIfIdle(call.runtime);
   return arrived;
@@ -82,11 +82,11 @@ export const fanInRoutes: Route[] = [
     body: fanInOptionsSchema,
     status: [201, 200],
     response: statusSchema,
-    async handle({ params, body, caller, line }) {
+    async handle({ params, body, caller, line, stores }) {
       assertSees(caller, body.queue);
-      await assertSeesFanIns(await line(), caller, [body]);
+      await assertSeesFanIns(await stores(), caller, [body]);
       // The conflict with another queue's fan-in of this name would describe it.
-      await assertSeesFanIn(await line(), caller, params.name).catch((error: unknown) => {
+      await assertSeesFanIn(await stores(), caller, params.name).catch((error: unknown) => {
         if (!hasCode(error, 'NOT_FOUND')) throw error;
       });
       const fanIn = await (await line()).createFanIn(params.name, body);
@@ -132,8 +132,8 @@ export const fanInRoutes: Route[] = [
     params,
     status: 200,
     response: statusSchema,
-    async handle({ params, caller, line }) {
-      await assertSeesFanIn(await line(), caller, params.name);
+    async handle({ params, caller, line, stores }) {
+      await assertSeesFanIn(await stores(), caller, params.name);
       return statusView(caller, await (await line()).fanIn(params.name).status());
     },
   }),

@@ -1,13 +1,13 @@
 import * as z from 'zod';
-import { wakeIfIdle } from '../../delivery/wake.ts';
 import {
   ackOptionsSchema,
   extendOptionsSchema,
   failOptionsSchema,
   leaseOptionsSchema,
   messageOptionsSchema,
-} from '../../queue/options.ts';
-import type { LeasedMessage } from '../../queue/types.ts';
+} from '../../core/options.ts';
+import type { LeasedMessage } from '../../core/types.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
 import { queueParams } from '../fields.ts';
 import { HTTP_LIMITS } from '../limits.ts';
 import { longPoll } from '../long-poll.ts';

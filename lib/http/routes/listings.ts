@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import { messageOptionsSchema } from '../../queue/options.ts';
+import { messageOptionsSchema } from '../../core/options.ts';
 import { queueParams } from '../fields.ts';
 import { nextCursor, pageOfAll, pageQuery, takePage } from '../pages.ts';
 import { type Route, route } from '../route.ts';

@@ -1,7 +1,7 @@
 import * as z from 'zod';
-import { wakeIfIdle } from '../../delivery/wake.ts';
-import { BatchError } from '../../queue/errors.ts';
-import { messageOptionsSchema, uploadOptionsSchema } from '../../queue/options.ts';
+import { BatchError } from '../../core/enqueue-errors.ts';
+import { messageOptionsSchema, uploadOptionsSchema } from '../../core/options.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
 import { assertSeesFanIns } from '../fan-in-access.ts';
 import { base64, boundedArray, bytes, instant, numeric, queueParams } from '../fields.ts';
 import { HTTP_LIMITS } from '../limits.ts';
@@ -53,8 +53,8 @@ export const messageRoutes: Route[] = [
     body: bytes,
     status: 202,
     response: enqueuedSchema,
-    async handle({ params, query, headers, body, caller, runtime, line }) {
-      if (query.fanIn) await assertSeesFanIns(await line(), caller, [query]);
+    async handle({ params, query, headers, body, caller, runtime, line, stores }) {
+      if (query.fanIn) await assertSeesFanIns(await stores(), caller, [query]);
       const queue = (await line()).queue(params.queue);
       const enqueued = await queue.enqueue(body, {
         // Named one by one, because a spread here is slow enough to show in a profile.
@@ -83,8 +83,8 @@ export const messageRoutes: Route[] = [
     body: z.strictObject({ messages: boundedArray(batchMessage, 0, HTTP_LIMITS.batchMessages) }),
     status: 202,
     response: z.object({ results: z.array(enqueuedSchema) }),
-    async handle({ params, headers, body: { messages }, caller, runtime, line }) {
-      await assertSeesFanIns(await line(), caller, messages);
+    async handle({ params, headers, body: { messages }, caller, runtime, line, stores }) {
+      await assertSeesFanIns(await stores(), caller, messages);
       const queue = (await line()).queue(params.queue);
       const key = headers['idempotency-key'];
       const batch = messages.map(({ body, bodyBase64, ...given }, index) => ({
@@ -130,8 +130,8 @@ export const messageRoutes: Route[] = [
     body: options,
     status: 202,
     response: enqueuedSchema,
-    async handle({ params, headers, body, caller, runtime, line }) {
-      await assertSeesFanIns(await line(), caller, [body]);
+    async handle({ params, headers, body, caller, runtime, line, stores }) {
+      await assertSeesFanIns(await stores(), caller, [body]);
       const queue = (await line()).queue(params.queue);
       const enqueued = await queue.enqueueUpload(params.upload, {
         idempotencyKey: headers['idempotency-key'],

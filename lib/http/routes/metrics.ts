@@ -1,7 +1,6 @@
 import { Registry } from 'prom-client';
-import { contextOf } from '../../line.ts';
-import { QUEUES } from '../../queue/layout.ts';
-import { within } from '../../wait.ts';
+import { within } from '../../core/deadline.ts';
+import { QUEUES } from '../../storage/layout.ts';
 import { addCoordinationMetrics } from '../metrics/coordination.ts';
 import { addProcessMetrics } from '../metrics/process.ts';
 import { addQueueMetrics } from '../metrics/queues.ts';
@@ -15,18 +14,17 @@ export const metricsRoute: Route = route({
   scope: 'read',
   status: 200,
   response: Registry.PROMETHEUS_CONTENT_TYPE,
-  async handle({ caller, runtime, line }) {
-    const open = await line();
-    const context = contextOf(open);
+  async handle({ caller, runtime }) {
+    const { line, stores, queues } = await runtime.connection();
     // One for each scrape, so that nothing of a deleted queue, or of another caller's, is left in it.
     const registry = new Registry();
     if (!caller.queues) {
       // First, or its probes would wait behind the other reads and measure those.
-      await addProcessMetrics(registry, runtime, context);
-      await addCoordinationMetrics(registry, open);
+      await addProcessMetrics(registry, runtime, stores);
+      await addCoordinationMetrics(registry, line);
     }
-    const names = caller.queues ?? (await context.zookeeper.children(QUEUES, within(context.timeoutMs))) ?? [];
-    await addQueueMetrics(registry, open, names);
+    const names = caller.queues ?? (await stores.zookeeper.children(QUEUES, within(stores.timeoutMs))) ?? [];
+    await addQueueMetrics(registry, { line, stores, queues }, names);
     return registry.metrics();
   },
 });

@@ -1,8 +1,8 @@
 import * as z from 'zod';
-import { inLambda } from '../../delivery/runtime.ts';
-import { wakeIfIdle } from '../../delivery/wake.ts';
-import type { Queue } from '../../index.ts';
-import { replayOptionsSchema } from '../../queue/options.ts';
+import { replayOptionsSchema } from '../../core/options.ts';
+import { inLambda } from '../../lambda/runtime.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
+import type { Queue } from '../../library/queue.ts';
 import { instant, messageParams, queueParams } from '../fields.ts';
 import { HttpError } from '../problems.ts';
 import { type Route, route } from '../route.ts';

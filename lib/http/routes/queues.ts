@@ -1,10 +1,10 @@
 import * as z from 'zod';
-import { wakeIfIdle } from '../../delivery/wake.ts';
-import { hasCode } from '../../errors.ts';
-import type { Line } from '../../index.ts';
-import { sourceSchema, targetSchema } from '../../queue/endpoints.ts';
-import { type Settings, settingsSchema } from '../../queue/settings.ts';
-import type { QueueInfo } from '../../queue/types.ts';
+import { sourceSchema, targetSchema } from '../../core/endpoints.ts';
+import { hasCode } from '../../core/errors.ts';
+import { type Settings, settingsSchema } from '../../core/settings.ts';
+import type { QueueInfo } from '../../core/types.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
+import type { Line } from '../../library/line.ts';
 import type { Caller } from '../access.ts';
 import { queueParams } from '../fields.ts';
 import { nextCursor, pageQuery, takePage } from '../pages.ts';

@@ -20,7 +20,7 @@ export const tokenRoutes: Route[] = [
     body: tokenOptionsSchema,
     status: 201,
     response: tokenSchema.extend({ token: z.string() }),
-    handle: async ({ body, line }) => createToken(await line(), body),
+    handle: async ({ body, stores }) => createToken(await stores(), body),
   }),
 
   route({
@@ -32,8 +32,8 @@ export const tokenRoutes: Route[] = [
     query: pageQuery,
     status: 200,
     response: z.object({ tokens: z.array(tokenSchema), next: nextCursor }),
-    async handle({ query: { after, limit }, line }) {
-      const tokens = await listTokens(await line(), { after, limit: limit + 1 });
+    async handle({ query: { after, limit }, stores }) {
+      const tokens = await listTokens(await stores(), { after, limit: limit + 1 });
       const { items, next } = await takePage(tokens, limit, ({ id }) => id);
       return { tokens: items, next };
     },
@@ -47,6 +47,6 @@ export const tokenRoutes: Route[] = [
     scope: 'admin',
     params: z.object({ id: z.string() }),
     status: 204,
-    handle: async ({ params, line }) => revokeToken(await line(), params.id),
+    handle: async ({ params, stores }) => revokeToken(await stores(), params.id),
   }),
 ];

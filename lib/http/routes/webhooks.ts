@@ -1,7 +1,7 @@
-import { wakeIfIdle } from '../../delivery/wake.ts';
-import { BucketlineError, hasCode } from '../../errors.ts';
-import { quote } from '../../input.ts';
-import { KeyConflictError } from '../../queue/errors.ts';
+import { KeyConflictError } from '../../core/enqueue-errors.ts';
+import { BucketlineError, hasCode } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import { wakeIfIdle } from '../../lambda/wake.ts';
 import { bytes, queueParams } from '../fields.ts';
 import { HttpError } from '../problems.ts';
 import { type Route, route } from '../route.ts';

@@ -1,8 +1,8 @@
 import { createHash } from 'node:crypto';
-import { parseGroupFrom, type Source } from '../../queue/endpoints.ts';
-import { LIMITS } from '../../queue/limits.ts';
-import { type MessageOptions, messageOptionsSchema } from '../../queue/options.ts';
-import type { Settings } from '../../queue/settings.ts';
+import { parseGroupFrom, type Source } from '../../core/endpoints.ts';
+import { LIMITS } from '../../core/limits.ts';
+import { type MessageOptions, messageOptionsSchema } from '../../core/options.ts';
+import type { Settings } from '../../core/settings.ts';
 import { PROVIDERS, type Webhook } from './providers.ts';
 
 /** Where a queue that needs groups puts the events that name none. */

@@ -1,5 +1,5 @@
 import { createHmac, timingSafeEqual } from 'node:crypto';
-import type { Source } from '../../queue/endpoints.ts';
+import type { Source } from '../../core/endpoints.ts';
 import { HttpError } from '../problems.ts';
 import type { RequestHeaders } from '../request.ts';
 

@@ -34,7 +34,7 @@ export async function batches(bench) {
 
 export async function serial(bench) {
   const count = bench.size(1500, 10);
-  const { zookeeper, payloads } = bench.systems.bucketline;
+  const { zookeeper, s3: payloads } = bench.systems.bucketline;
   const queues = await bench.queues(['bucketline', 'BullMQ']);
   const inline = await bench.queues(['bucketline'], { inlineBytes: 4096 });
   const sample = (enqueue) => () => {

@@ -1,9 +1,8 @@
 import { randomUUID } from 'node:crypto';
-import { connect } from '../../../dist/lib/index.js';
-import { contextOf } from '../../../dist/lib/line.js';
+import { openConnection } from '../../../dist/lib/library/connect.js';
 
 export async function bucketline(options) {
-  const line = await connect(options);
+  const { line, stores } = await openConnection(options);
   const open = (name) => {
     const queue = line.queue(name);
     return {
@@ -21,7 +20,7 @@ export async function bucketline(options) {
     };
   };
   return {
-    ...contextOf(line),
+    ...stores,
     line,
     open,
     queue: async (settings) => open((await line.createQueue(randomUUID(), settings)).name),

@@ -1,6 +1,6 @@
 import { Readable } from 'node:stream';
 import { expect } from 'vitest';
-import { HOUR, MINUTE, numbers, oneByOne } from '../../queue/log/fixture.ts';
+import { HOUR, MINUTE, numbers, oneByOne } from '../../harness/queue.ts';
 import { large, type Operation, type Outcome } from './trial.ts';
 
 export const leaves =

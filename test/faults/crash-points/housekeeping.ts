@@ -1,5 +1,5 @@
 import { expect } from 'vitest';
-import { batchOf, drained, HOUR, numbers, oneByOne } from '../../queue/log/fixture.ts';
+import { batchOf, drained, HOUR, numbers, oneByOne } from '../../harness/queue.ts';
 import { leaves } from './appends.ts';
 import { unlessDone } from './moves.ts';
 import { large, type Operation, type Outcome } from './trial.ts';

@@ -1,6 +1,6 @@
 import { expect } from 'vitest';
 import { PermanentError } from '../../../lib/index.ts';
-import { batchOf, drained, HOUR, listed, MINUTE } from '../../queue/log/fixture.ts';
+import { batchOf, drained, HOUR, listed, MINUTE } from '../../harness/queue.ts';
 import { leaves } from './appends.ts';
 import { large, type Operation, type Outcome, type Stage } from './trial.ts';
 

@@ -1,11 +1,10 @@
 import { expect } from 'vitest';
-import { connect, type Line, type Queue, type SettingsInput } from '../../../lib/index.ts';
-import { contextOf } from '../../../lib/line.ts';
-import { LIMITS } from '../../../lib/queue/limits.ts';
-import { testRoot } from '../../harness/line.ts';
+import { LIMITS } from '../../../lib/core/limits.ts';
+import type { Line, Queue, SettingsInput } from '../../../lib/index.ts';
+import { openLine, testRoot } from '../../harness/line.ts';
 import { dieAt } from '../../harness/mortal.ts';
+import { DAY, drained, listed, MINUTE, objectKeys, znodes } from '../../harness/queue.ts';
 import { zookeeperProxy } from '../../harness/zookeeper-proxy.ts';
-import { DAY, drained, listed, MINUTE, objectKeys, znodes } from '../../queue/log/fixture.ts';
 
 // For the whole of a test file, since its trials run side by side.
 Object.assign(LIMITS, { sharedBodyBytes: 20 });
@@ -61,7 +60,7 @@ export async function trial(operation: Operation, point: number) {
   const at = async (aheadMs: number) => {
     await lines.at(-1)?.close();
     proxy.shiftTime(aheadMs);
-    const line = await connect({ root, zookeeper: proxy.address });
+    const line = await openLine({ root, zookeeper: proxy.address });
     lines.push(line);
     return line;
   };
@@ -70,7 +69,7 @@ export async function trial(operation: Operation, point: number) {
     const founder = await at(0);
     const queue = await founder.createQueue('q', operation.settings);
     const prepared = await operation.prepare?.({ line: founder, queue });
-    const ids = await contextOf(founder).zookeeper.children('/data');
+    const ids = await founder.stores.zookeeper.children('/data');
     const handled: Stage['handled'] = [];
     const run = (line: Line, run: Stage['run']) =>
       operation.run({ line, queue: line.queue('q'), run, prepared, handled });
@@ -124,7 +123,7 @@ async function emptied(line: Line) {
 async function expectNoLeak(line: Line, ids: string[] | undefined) {
   await line.sweep();
   await line.sweep();
-  const known = (await contextOf(line).zookeeper.children('/data')) ?? [];
+  const known = (await line.stores.zookeeper.children('/data')) ?? [];
   expect(known).toHaveLength((await listed(line.listQueues(), ({ name }) => name)).length);
   expect(await objectKeys(line, [...new Set([...(ids ?? []), ...known])]), 'the objects left').toEqual([]);
 

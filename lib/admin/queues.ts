@@ -1,0 +1,157 @@
+import { onAbort } from '../core/abort.ts';
+import { type Deadline, within } from '../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import { LIMITS } from '../core/limits.ts';
+import { Notifier, REREAD_MS } from '../core/notifier.ts';
+import { differences, type Settings } from '../core/settings.ts';
+import type { QueueInfo } from '../core/types.ts';
+import { encodeLedger } from '../ledger/codec.ts';
+import { emptyLedger } from '../ledger/ledger.ts';
+import { clearQueue } from '../maintenance/deleted-queues.ts';
+import { DATA, newId, partitionPaths, QUEUES, queuePaths } from '../storage/layout.ts';
+import type { QueueMetadata, QueueRecord } from '../storage/queue-metadata.ts';
+import { findQueue, TOUCH_CATALOG } from '../storage/queue-metadata.ts';
+import type { Stores } from '../storage/stores.ts';
+import type { Op } from '../zookeeper/index.ts';
+import { createRecord, retryOnConflict } from '../zookeeper/records.ts';
+import { WatchedValue } from '../zookeeper/watched-value.ts';
+
+const AFTER_ERROR_MS = 1000;
+
+export function infoOf({ name, settings, paused, createdAt }: QueueRecord): QueueInfo {
+  return { name, settings: structuredClone(settings), paused, createdAt: new Date(createdAt) };
+}
+
+/** Gives whether this call made the queue. */
+export async function createQueue(
+  stores: Stores,
+  name: string,
+  settings: Settings,
+  deadline: Deadline,
+): Promise<boolean> {
+  const { zookeeper, s3 } = stores;
+  const id = newId();
+  let doubtful = false;
+  const attempt = async (): Promise<boolean | undefined> => {
+    const existing = (await findQueue(stores, name, { ...deadline, fresh: doubtful }))?.value;
+    if (existing) {
+      requireSame(existing, settings);
+      return existing.id === id;
+    }
+    await Promise.all([zookeeper.ensure(QUEUES, deadline), zookeeper.ensure(DATA, deadline)]);
+    await requireRoom(stores, deadline);
+    const createdAt = (await zookeeper.clock(deadline)).earliest();
+    const record = { id, name, s3Bucket: s3.bucket, createdAt, settings, paused: false };
+    const commit = await zookeeper.commit(creation(record), deadline);
+    doubtful = commit.outcome === 'unknown';
+    return commit.outcome === 'committed' || undefined;
+  };
+  return retryOnConflict(`create queue ${quote(name)}`, deadline, attempt).catch((cause: unknown) => {
+    if (!doubtful || !hasCode(cause, 'UNAVAILABLE')) throw cause;
+    throw new BucketlineError('OUTCOME_UNKNOWN', `Queue ${quote(name)} may have been created. Try again.`, { cause });
+  });
+}
+
+export async function* listQueues(stores: Stores, after = ''): AsyncIterable<QueueInfo> {
+  const deadline = (): Deadline => within(stores.timeoutMs);
+  const all = (await stores.zookeeper.children(QUEUES, { ...deadline(), fresh: true })) ?? [];
+  const names = all.filter((name) => name > after);
+  while (names.length > 0) {
+    const records = await Promise.all(names.splice(0, 100).map((name) => findQueue(stores, name, deadline())));
+    for (const record of records) if (record) yield infoOf(record.value);
+  }
+}
+
+async function requireRoom({ zookeeper }: Stores, deadline: Deadline): Promise<void> {
+  const [names, records] = await Promise.all([zookeeper.stat(QUEUES, deadline), zookeeper.stat(DATA, deadline)]);
+  if ((names?.numChildren ?? 0) >= LIMITS.queues) {
+    throw new BucketlineError('OVERLOADED', `One root holds at most ${LIMITS.queues} queues. Use another root.`);
+  }
+  if ((records?.numChildren ?? 0) >= 2 * LIMITS.queues) {
+    throw new BucketlineError(
+      'OVERLOADED',
+      `One root holds at most ${2 * LIMITS.queues} queues, counting those deleted in the last day. ` +
+        'Wait until a sweep has forgotten some, or use another root.',
+    );
+  }
+}
+
+function requireSame({ name, settings: stored }: QueueRecord, wanted: Settings): void {
+  const different = differences(stored, wanted);
+  if (different.length === 0) return;
+  throw new BucketlineError(
+    'CONFLICT',
+    `Queue ${quote(name)} exists with another ${different.join(', ')}. Give the same settings, or update the queue.`,
+  );
+}
+
+function creation(record: QueueRecord): Op[] {
+  const paths = queuePaths(record.id);
+  const folders = (...all: string[]): Op[] => all.map((path) => ({ op: 'create', path }));
+  const partitions = Array.from({ length: record.settings.partitions }, (_, index) => partitionPaths(paths, index));
+  return [
+    createRecord(`${QUEUES}/${record.name}`, { id: record.id }),
+    TOUCH_CATALOG,
+    createRecord(paths.record, record),
+    createRecord(paths.history, []),
+    ...folders(paths.partitions, paths.workers, paths.keys, paths.objects, paths.dead),
+    ...partitions.flatMap(({ root, ledger, failures, logs, timers, idle }): Op[] => [
+      ...folders(root, failures, logs, timers, idle),
+      { op: 'create', path: ledger, data: encodeLedger(emptyLedger()) },
+    ]),
+  ];
+}
+
+/** Calls `onChange` at the start, and whenever a queue has been created, changed or deleted, until it is closed. */
+export function watchQueues(
+  { zookeeper, timeoutMs }: Stores,
+  onChange: () => void,
+  closed: AbortSignal,
+): { close(): void } {
+  const notifier = new Notifier();
+  const own = new AbortController();
+  const catalog = new WatchedValue(
+    zookeeper,
+    async (options) => (await zookeeper.stat(QUEUES, options))?.version,
+    () => notifier.notify(),
+  );
+  const close = (): void => {
+    own.abort();
+    notifier.notify();
+  };
+  const follow = async (): Promise<void> => {
+    using _ = onAbort(closed, close);
+    // `null` stands for not knowing, so that the first answer after an outage counts as a change.
+    let seen: number | undefined | null = null;
+    while (!own.signal.aborted && !closed.aborted) {
+      const version = await catalog.get(true, within(timeoutMs, own.signal)).catch(() => null);
+      if (version !== null && version !== seen && !own.signal.aborted) onChange();
+      seen = version;
+      notifier.notifyIn(version === null ? AFTER_ERROR_MS : REREAD_MS);
+      await notifier.wait();
+    }
+    catalog.close();
+    notifier.close();
+  };
+
+  void follow();
+  return { close };
+}
+
+/** Frees the name and stops every use of the queue in one transaction. What it stored is then deleted. */
+export async function deleteQueue(queue: QueueMetadata): Promise<void> {
+  const deadline = queue.deadline();
+  const deletedAt = await queue.now(deadline);
+  // The target goes, because its headers may be secret.
+  const tombstone = (record: QueueRecord): QueueRecord => ({
+    ...record,
+    settings: { ...record.settings, target: undefined },
+    deletedAt,
+  });
+  await queue.update(tombstone, deadline, [{ op: 'delete', path: `${QUEUES}/${queue.name}` }]);
+  // The queue is gone whatever happens now, and a second call would not find it.
+  await clearQueue(queue.stores, queue.record).catch((error: unknown) => {
+    queue.stores.logger.warn({ queue: queue.name, error: messageOf(error) }, 'A deletion was left to the sweeper');
+  });
+}

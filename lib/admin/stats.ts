@@ -1,0 +1,178 @@
+import type { Deadline } from '../core/deadline.ts';
+import { LIMITS } from '../core/limits.ts';
+import type { Stats } from '../core/types.ts';
+import { claim, isFull } from '../ledger/claim.ts';
+import {
+  beginChange,
+  countUnfinished,
+  firstUnfinished,
+  frontierOf,
+  isBlocked,
+  type Ledger,
+  nextChange,
+} from '../ledger/ledger.ts';
+import type { Partition } from '../ledger/partition.ts';
+import { expire } from '../ledger/settle.ts';
+import type { Head } from '../storage/bucket.ts';
+import type { DeadLetters } from '../storage/dead-letters.ts';
+import type { Log, Tail } from '../storage/log.ts';
+import type { LogReader } from '../storage/log-reader.ts';
+import { countIntents } from '../storage/objects.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import type { Summary } from '../storage/timers.ts';
+
+/** One message for nobody: for asking the ledger's rules what a worker would get, without storing their answer. */
+export const TRIAL_DEMAND = {
+  batches: 1,
+  size: 1,
+  suspects: 1,
+  terms: () => ({ owner: '', deadline: 0, pulled: true }),
+};
+
+/** A partition as a fixed number of reads shows it, however long its backlog. */
+export interface Survey {
+  partition: Partition;
+  ledger: Ledger;
+  /** By priority, the offset that the next message will get. */
+  ends: number[];
+  logs: { log: Log; reader: LogReader; head: Head; tail: Tail; timers: Summary }[];
+}
+
+export function survey(partitions: Partition[], deadline: Deadline): Promise<Survey[]> {
+  const surveyLog = async (reader: LogReader): Promise<Survey['logs'][number]> => {
+    const { log } = reader;
+    const [head, tail, timers] = await Promise.all([
+      log.head(deadline),
+      log.tail(deadline),
+      log.timers.summary(deadline),
+    ]);
+    return { log, reader, head: head.value, tail, timers: timers.value };
+  };
+  return Promise.all(
+    partitions.map(async (partition) => {
+      const [{ ledger }, all] = await Promise.all([partition.ledger.read(deadline), partition.logs(deadline)]);
+      const logs = await Promise.all(all.map(({ priority }) => surveyLog(partition.reader(priority))));
+      const ends: number[] = [];
+      for (const { log, tail } of logs) ends[log.priority] = tail.end;
+      return { partition, ledger, ends, logs };
+    }),
+  );
+}
+
+export function sum<T>(items: T[], numberOf: (item: T) => number): number {
+  return items.reduce((total, item) => total + numberOf(item), 0);
+}
+
+export async function stats(
+  queue: QueueMetadata,
+  surveying: Promise<Survey[]>,
+  deadLetters: DeadLetters,
+  deadline: Deadline,
+): Promise<Stats> {
+  const [surveys, dead, workers] = await Promise.all([
+    surveying,
+    deadLetters.count(deadline),
+    queue.stores.zookeeper.stat(queue.paths.workers, deadline),
+  ]);
+  const logs = surveys.flatMap(({ logs, ledger }) => logs.map((log) => ({ ...log, ledger })));
+  const oldest = await Promise.all(
+    logs.map(async ({ log, reader, ledger, tail }) => {
+      const offset = firstUnfinished(ledger, log.priority);
+      return (offset < tail.end ? await reader.index.timeOf(offset, deadline) : undefined) ?? Infinity;
+    }),
+  );
+  const counts = surveys.map(({ ledger, ends }) => countUnfinished(ledger, ends));
+  const blocked = surveys.flatMap(({ ledger, partition }) => {
+    return ledger.backlogs
+      .filter((backlog) => isBlocked(backlog, queue.settings))
+      .map(({ group }) => `${partition.index}/${group}`);
+  });
+  return {
+    waiting: sum(counts, ({ waiting }) => waiting),
+    inFlight: sum(counts, ({ inFlight }) => inFlight),
+    delayed: sum(logs, ({ timers }) => timers.messages),
+    dead,
+    blockedGroups: new Set(blocked).size,
+    oldestAgeMs: Math.max(0, (await queue.stores.zookeeper.clock(deadline)).latest() - Math.min(...oldest)),
+    paused: queue.record.paused,
+    workers: workers?.numChildren ?? 0,
+    buckets: sum(logs, ({ head }) => head.buckets),
+  };
+}
+
+/** How long until a worker would have something to do: 0 for now, and nothing if that takes an enqueue or an operator. */
+export async function nextDueMs(
+  queue: QueueMetadata,
+  partitions: Partition[],
+  deadline: Deadline,
+): Promise<number | undefined> {
+  const { settings, record, stores, paths } = queue;
+  if (record.paused) return undefined;
+  const surveys = await survey(partitions, deadline);
+  const present = new Set(await stores.zookeeper.children(paths.workers, deadline));
+  const now = await queue.now(deadline);
+  const times = surveys.map(({ ledger, ends, logs }) => {
+    const change = beginChange(ledger);
+    expire(change, (owner) => !present.has(owner), settings, { now, random: Math.random });
+    const { loads } = claim(change, TRIAL_DEMAND, { ends, groupAt: () => undefined }, settings, now);
+    // In a full ledger, whatever is at the frontier has to wait.
+    const unknown = loads.some(
+      ({ priority, offset }) => offset < frontierOf(ledger, priority) || !isFull(ledger.backlogs),
+    );
+    if (change.changed || unknown || ledger.backlogs.some(({ state }) => state === 'exhausted')) return now;
+    return Math.min(nextChange(ledger, now), ...logs.map(({ timers }) => timers.nextDue ?? Infinity));
+  });
+  const next = Math.min(...times);
+  return next === Infinity ? undefined : Math.max(0, next - now);
+}
+
+export interface Gauges extends Stats {
+  /** Messages that have ever joined a log, and that a handler has finished. */
+  enqueued: number;
+  finished: number;
+  /** Groups whose next message has failed and is not exhausted. */
+  retrying: number;
+  oldestLeaseAgeMs: number;
+  /** Those that grow with use. The keys among them are estimated from one shard. */
+  znodes: number;
+  /** Of the quota that is nearest to full, from 0 to 1. */
+  quotaUsed: number;
+}
+
+/** What monitoring wants of a queue, in a fixed number of reads for each of its logs. */
+export async function gauges(queue: QueueMetadata, partitions: Partition[], deadLetters: DeadLetters): Promise<Gauges> {
+  const deadline = queue.deadline();
+  const surveying = survey(partitions, deadline);
+  const [figures, surveys, uploads, keyShard] = await Promise.all([
+    stats(queue, surveying, deadLetters, deadline),
+    surveying,
+    countIntents(queue, deadline),
+    queue.stores.zookeeper.stat(`${queue.paths.keys}/00`, deadline),
+  ]);
+  const now = await queue.now(deadline);
+  const ledgers = surveys.map(({ ledger }) => ledger);
+  const logs = surveys.flatMap((each) => each.logs);
+  const backlogs = ledgers.flatMap((ledger) => ledger.backlogs);
+  const failed = backlogs.filter((backlog) => backlog.failed);
+  const keys = keyShard?.numChildren ?? 0;
+  const logZnodes = sum(logs, ({ head, tail, timers }) => head.unfoldedEntries + tail.entries + timers.timers);
+  const { buckets, dead, workers } = figures;
+  return {
+    ...figures,
+    enqueued: sum(logs, ({ tail }) => tail.end),
+    finished: sum(ledgers, ({ finished }) => finished),
+    retrying: failed.filter(({ state }) => state === 'ready').length,
+    oldestLeaseAgeMs: backlogs.reduce((oldest, { lease }) => Math.max(oldest, lease ? now - lease.since : 0), 0),
+    znodes: logZnodes + buckets + dead + workers + uploads + failed.length + keys * LIMITS.keyShards,
+    quotaUsed: Math.max(
+      ...ledgers.map(
+        (ledger) => ledger.backlogs.filter((backlog) => backlog.failed || backlog.lease).length / LIMITS.activeGroups,
+      ),
+      ...ledgers.map((ledger) => ledger.backlogs.length / LIMITS.backlogs),
+      ...logs.map(({ timers }) => timers.timers / LIMITS.timers),
+      dead / (LIMITS.deadLetterShards * LIMITS.deadLettersPerShard),
+      keys / LIMITS.keysPerShard,
+      uploads / LIMITS.uploads,
+    ),
+  };
+}

@@ -1,0 +1,89 @@
+import { claim, isFull } from '../../ledger/claim.ts';
+import { beginChange, countUnfinished, type GroupBacklog, isBlocked } from '../../ledger/ledger.ts';
+import { expire } from '../../ledger/settle.ts';
+import { sum, TRIAL_DEMAND } from '../stats.ts';
+import { earliest } from '../wording.ts';
+import type { GroupHead, PartitionState, QueueState } from './read.ts';
+
+/** How many messages of each kind are looked up and named. */
+export const NAMED = 5;
+
+/** A queue's state, sorted by what holds each message. Each list of heads is oldest first. */
+export interface Assessment {
+  waiting: number;
+  inFlight: number;
+  delayed: number;
+  /** Since when a worker with room could have taken something, if it could now. */
+  readySince: number | undefined;
+  /** The partitions whose ledger has no room for a group that is waiting. */
+  full: number[];
+  hung: GroupHead[];
+  blocked: GroupHead[];
+  failing: GroupHead[];
+  running: GroupHead[];
+}
+
+type Standing = 'hung' | 'blocked' | 'failing' | 'running';
+
+export function assess(queueState: QueueState, hungAfterMs: number): Assessment {
+  const { partitions, settings, now } = queueState;
+  const present = new Set(queueState.workers.map(({ id }) => id));
+  const standingOf = (backlog: GroupBacklog): Standing | undefined => {
+    const { lease } = backlog;
+    if (!lease && isBlocked(backlog, settings)) return 'blocked';
+    if (!lease) return backlog.failed && backlog.state === 'ready' ? 'failing' : undefined;
+    const ended = (lease.deadline > 0 && lease.deadline <= now) || (!lease.pulled && !present.has(lease.owner));
+    if (ended) return undefined;
+    if (now - lease.since >= hungAfterMs) return 'hung';
+    // A target that times out spends most of its outage in the middle of an attempt.
+    return backlog.failed && settings.target ? 'failing' : 'running';
+  };
+
+  const heads: Record<Standing, GroupHead[]> = { hung: [], blocked: [], failing: [], running: [] };
+  for (const [partition, { ledger }] of partitions.entries()) {
+    for (const backlog of ledger.backlogs) {
+      const standing = standingOf(backlog);
+      if (standing) heads[standing].push({ partition, backlog });
+    }
+  }
+  for (const list of Object.values(heads)) {
+    list.sort(({ backlog: a }, { backlog: b }) => (a.lease?.since ?? 0) - (b.lease?.since ?? 0) || a.first - b.first);
+  }
+  const counts = partitions.map(({ ledger, ends }) => countUnfinished(ledger, ends));
+  return {
+    ...heads,
+    waiting: sum(counts, ({ waiting }) => waiting),
+    inFlight: sum(counts, ({ inFlight }) => inFlight),
+    delayed: sum(partitions, ({ timers }) => sum(timers, ({ messages }) => messages)),
+    readySince: earliest(partitions.map((partition) => readySince(partition, queueState, present))),
+    full: partitions.flatMap(({ ledger, ends }, index) => {
+      const unread = ends.some((end, priority) => end > (ledger.frontiers[priority] ?? 0));
+      return unread && isFull(ledger.backlogs) ? index : [];
+    }),
+  };
+}
+
+/** The heads that a diagnosis names, and so has to look up. */
+export function shortlist({ hung, blocked, failing, running }: Assessment): GroupHead[] {
+  return [hung, blocked, failing, running].flatMap((heads) => heads.slice(0, NAMED));
+}
+
+/** It asks the ledger's own rules, as a worker would, and takes each unread message for one of a new group. */
+function readySince(
+  partition: PartitionState,
+  { settings, now }: QueueState,
+  present: Set<string>,
+): number | undefined {
+  const { ledger, ends, timers, writtenAt, waitingSince = 0 } = partition;
+  const change = beginChange(ledger);
+  const expiries = expire(change, (owner) => !present.has(owner), settings, { now, random: () => 0 });
+  const [part] = claim(change, TRIAL_DEMAND, { ends, groupAt: () => null }, settings, now).claims[0]?.parts ?? [];
+  const toRetire = ledger.backlogs.some((backlog) => backlog.state === 'exhausted' && !isBlocked(backlog, settings));
+  if (!part && !toRetire && expiries.length === 0) {
+    return earliest(timers.map(({ nextDue }) => (nextDue !== null && nextDue <= now ? nextDue : undefined)));
+  }
+  const retryAt = ledger.backlogs.find(
+    (backlog) => backlog.group === part?.group && backlog.priority === part.priority,
+  )?.retryAt;
+  return Math.min(now, Math.max(writtenAt, waitingSince, retryAt ?? 0));
+}

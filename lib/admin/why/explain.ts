@@ -1,0 +1,219 @@
+import type { Cause, CauseKind, Diagnosis, Subject } from '../diagnosis.ts';
+import { counted, dateOf, earliest } from '../wording.ts';
+import { type Assessment, NAMED } from './assess.ts';
+import { fullQuotas } from './quotas.ts';
+import type { GroupHead, HeadDetails, QueueState } from './read.ts';
+
+const EVENTS_SHOWN = 10;
+
+const IN_SHORT: Record<CauseKind, string> = {
+  paused: 'it is paused',
+  's3-unavailable': 'S3 cannot be used',
+  'no-worker': 'it has no worker',
+  'stuck-worker': 'its workers take nothing',
+  'hung-handler': 'a handler may be hung',
+  'ledger-full': 'a ledger is full',
+  quota: 'a quota is used up',
+  'blocked-group': 'a group is blocked',
+  'failing-target': 'its target is failing',
+  retrying: 'a retry is to come',
+  delayed: 'its messages are not due yet',
+};
+
+/** Everything that `why` decides. */
+export function explain(
+  queueState: QueueState,
+  assessment: Assessment,
+  details: HeadDetails,
+  hungAfterMs: number,
+): Diagnosis {
+  const { name, now, paused, workers, history } = queueState;
+  const { readySince, running, waiting, inFlight } = assessment;
+  // A worker that has only just come, or a queue that has only just been resumed, gets time to start.
+  const chances = [readySince, history[0]?.at.getTime(), earliest(workers.map(({ since }) => since.getTime()))];
+  const isNeglected = now - Math.max(...chances.map((time) => time ?? 0)) >= hungAfterMs;
+  const { hung, failed } = headCauses(queueState, assessment, details);
+  const causes = [
+    ...stoppages(queueState, details),
+    ...absences(queueState, assessment, isNeglected),
+    ...hung,
+    ...fullLedgers(queueState, assessment),
+    ...fullQuotas(queueState),
+    ...failed,
+    ...delays(queueState, assessment),
+  ];
+  const isTaking = readySince !== undefined && workers.length > 0 && !isNeglected;
+  const isEmpty = waiting + inFlight === 0 && readySince === undefined;
+  const moving = !paused && details.s3Error === undefined && (running.length > 0 || isTaking || isEmpty);
+  return {
+    queue: name,
+    at: new Date(now),
+    moving,
+    summary: summaryOf(moving, isEmpty, causes),
+    causes,
+    running: running.slice(0, NAMED).map((head) => subjectOf(head, queueState, details)),
+    history: history.slice(0, EVENTS_SHOWN),
+  };
+}
+
+function summaryOf(moving: boolean, isEmpty: boolean, causes: Cause[]): string {
+  const reasons = new Intl.ListFormat('en').format(new Set(causes.map(({ kind }) => IN_SHORT[kind])));
+  if (!moving) return reasons ? `Not moving: ${reasons}.` : 'Not moving.';
+  const state = isEmpty ? 'Nothing is waiting' : 'Moving';
+  if (causes.every(({ kind }) => kind === 'delayed')) return reasons ? `${state}: ${reasons}.` : `${state}.`;
+  return `${state}, but ${reasons}.`;
+}
+
+function stoppages({ name, paused, history }: QueueState, { s3Error }: HeadDetails): Cause[] {
+  const causes: Cause[] = [];
+  if (paused) {
+    const since = history.find(({ kind }) => kind === 'pause')?.at;
+    causes.push({ kind: 'paused', sentence: 'The queue is paused.', since, command: `bucketline resume ${name}` });
+  }
+  if (s3Error !== undefined) {
+    const sentence = 'S3 cannot be used from here. Without it, bodies can be neither stored nor read.';
+    causes.push({ kind: 's3-unavailable', sentence, lastError: s3Error, command: 'bucketline doctor' });
+  }
+  return causes;
+}
+
+function absences(
+  { name, settings, paused, workers }: QueueState,
+  assessment: Assessment,
+  isNeglected: boolean,
+): Cause[] {
+  const { readySince, running, hung, failing } = assessment;
+  const isAtWork = running.length + hung.length > 0 || failing.some(({ backlog }) => backlog.lease);
+  if (readySince === undefined || isAtWork || paused) return [];
+  const since = new Date(readySince);
+  // No command can stand in for the user's own: any other would finish the messages unhandled.
+  const command = settings.target
+    ? 'bucketline serve --port 0'
+    : `bucketline work ${name} -- "\${HANDLER:?set it to your program}"`;
+  if (workers.length === 0) {
+    const advice = settings.target ? 'Check the drain function, or deliver from here.' : 'Start your consumer.';
+    return [
+      { kind: 'no-worker', sentence: `Messages are ready and no worker is connected. ${advice}`, since, command },
+    ];
+  }
+  if (!isNeglected) return [];
+  const [{ id, host, pid }] = workers as [QueueState['workers'][number]];
+  const sentence =
+    `Messages are ready and ${counted(workers.length, 'worker is', 'workers are')} connected, but none is taken. ` +
+    'A worker that is frozen or cut off stays listed until its session ends. Restart it, or add another.';
+  return [{ kind: 'stuck-worker', sentence, since, holder: { id, host, pid }, command }];
+}
+
+function fullLedgers({ name, partitions }: QueueState, { full }: Assessment): Cause[] {
+  if (full.length === 0) return [];
+  const ledgers = counted(full.length, 'partition has', 'partitions have');
+  return [
+    {
+      kind: 'ledger-full',
+      sentence: `${ledgers} as many unfinished groups as a ledger holds, so no other group can start there.`,
+      since: dateOf(earliest(full.map((index) => partitions[index]?.waitingSince))),
+      command: `bucketline retry ${name}`,
+    },
+  ];
+}
+
+function delays({ partitions, settings }: QueueState, { waiting, inFlight, delayed, readySince }: Assessment): Cause[] {
+  if (delayed === 0 || waiting + inFlight > 0 || readySince !== undefined) return [];
+  const what = settings.ordering === 'none' ? 'delayed, or put aside for a later retry' : 'delayed';
+  return [
+    {
+      kind: 'delayed',
+      sentence: `${counted(delayed, 'message is', 'messages are')} ${what}.`,
+      nextAttemptAt: dateOf(earliest(partitions.flatMap(({ timers }) => timers.map(({ nextDue }) => nextDue)))),
+    },
+  ];
+}
+
+// The causes that are about one message: the head of its group.
+
+type Wording = Pick<Cause, 'sentence' | 'command' | 'alternative'>;
+
+export function subjectOf({ backlog }: GroupHead, { workers }: QueueState, details: HeadDetails): Subject {
+  const { lease, state, retryAt } = backlog;
+  const { failure, message } = details.heads.get(backlog) ?? {};
+  const nextAt = lease ? lease.deadline : state === 'ready' && retryAt;
+  const worker = workers.find(({ id }) => id === lease?.owner);
+  return {
+    since: dateOf(lease?.since ?? (state === 'ready' ? failure?.since : failure?.at)),
+    messageId: message?.id ?? failure?.id,
+    group: message?.group,
+    attempts: (message?.attempts ?? 0) + backlog.attempts,
+    lastError: failure?.error,
+    nextAttemptAt: dateOf(nextAt || undefined),
+    // The owner of a pulled lease is part of its secret.
+    holder: lease && (worker ? { id: worker.id, host: worker.host, pid: worker.pid } : { id: 'lease' }),
+  };
+}
+
+export function headCauses(
+  queueState: QueueState,
+  assessment: Assessment,
+  details: HeadDetails,
+): Record<'hung' | 'failed', Cause[]> {
+  const { name, settings } = queueState;
+  const retryAll = `bucketline retry ${name}`;
+  const on = (verb: string, id: string | undefined): string | undefined => id && `bucketline ${verb} ${name} ${id}`;
+  const list = (
+    kind: CauseKind,
+    heads: GroupHead[],
+    one: (id: string | undefined, head: GroupHead) => Wording,
+    rest: (count: number) => Wording,
+  ): Cause[] => {
+    const named = heads.slice(0, NAMED).map((head): Cause => {
+      const subject = subjectOf(head, queueState, details);
+      const failingSince = kind === 'failing-target' && dateOf(details.heads.get(head.backlog)?.failure?.since);
+      return { kind, ...one(subject.messageId, head), ...subject, since: failingSince || subject.since };
+    });
+    return heads.length > NAMED ? [...named, { kind, ...rest(heads.length - NAMED) }] : named;
+  };
+
+  const hung = list(
+    'hung-handler',
+    assessment.hung,
+    (id, head) => ({
+      sentence: `A handler has held a message for a long time${behind(head, queueState)}. If it is hung, release the message.`,
+      command: on('release', id),
+    }),
+    (count) => ({ sentence: `${counted(count, 'more message has', 'more messages have')} been held for a long time.` }),
+  );
+  const blocked = list(
+    'blocked-group',
+    assessment.blocked,
+    (id, head) => ({
+      sentence: `A message has used up its attempts and is blocked${behind(head, queueState)}.`,
+      command: on('retry', id) ?? retryAll,
+      alternative: on('skip', id),
+    }),
+    (count) => ({ sentence: `${counted(count, 'more message is', 'more messages are')} blocked.`, command: retryAll }),
+  );
+  const failing = list(
+    settings.target ? 'failing-target' : 'retrying',
+    assessment.failing,
+    (id, head) => ({
+      sentence: settings.target
+        ? `A delivery to the target failed${behind(head, queueState)}. Once the target is back, retry it without waiting.`
+        : `A message failed and will be tried again${behind(head, queueState)}.`,
+      command: head.backlog.lease ? retryAll : (on('retry', id) ?? retryAll),
+      alternative: head.backlog.lease ? undefined : on('skip', id),
+    }),
+    (count) => ({
+      sentence: `${counted(count, 'more message has', 'more messages have')} failed and will be tried again.`,
+      command: retryAll,
+    }),
+  );
+  return { hung, failed: [...blocked, ...failing] };
+}
+
+/** In a `group` queue, nobody knows yet whose the unread messages are. */
+function behind({ backlog, partition }: GroupHead, { settings: { ordering }, partitions }: QueueState): string {
+  const { ends, ledger } = partitions[partition] as QueueState['partitions'][number];
+  const unread = (ends[backlog.priority] ?? 0) - (ledger.frontiers[backlog.priority] ?? 0);
+  const count = backlog.count - (backlog.lease?.count ?? 1) + (ordering === 'strict' ? unread : 0);
+  const least = ordering === 'group' && unread > 0 ? 'at least ' : '';
+  return count > 0 ? `, with ${least}${counted(count, 'message')} waiting behind it` : '';
+}

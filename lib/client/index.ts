@@ -1,0 +1,32 @@
+import { invalid } from './errors.ts';
+import { FanIn } from './fan-in.ts';
+import { Queue } from './queue.ts';
+import { Transport } from './transport.ts';
+import type { ClientOptions, FanInOptions } from './types.ts';
+
+export type { Arrival, Arrived, FanInMessage, FanInStatus } from '../coordination/fan-in/types.ts';
+export { BatchError } from '../core/enqueue-errors.ts';
+export { BucketlineError, type ErrorCode } from '../core/errors.ts';
+export { PermanentError, RetryAfter } from '../core/handler-errors.ts';
+export { ResponseError } from './errors.ts';
+export type { FanIn } from './fan-in.ts';
+export type { Queue } from './queue.ts';
+export type * from './types.ts';
+
+export interface Client {
+  queue(name: string): Queue;
+  /** Repeating it with the same options is harmless. */
+  createFanIn(name: string, options: FanInOptions): Promise<FanIn>;
+  fanIn(name: string): FanIn;
+}
+
+/** A client of the HTTP API that needs only `fetch`. It holds no connection, so there is nothing to close. */
+export function createClient(options: ClientOptions): Client {
+  if (typeof options !== 'object' || !options) throw invalid('Give createClient an object: { url, token }.');
+  const transport = new Transport(options);
+  return {
+    queue: (name) => new Queue(transport, name),
+    createFanIn: (name, fanInOptions) => FanIn.create(transport, name, fanInOptions),
+    fanIn: (name) => new FanIn(transport, name),
+  };
+}

@@ -1,0 +1,168 @@
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import { toJson } from './bodies.ts';
+import { invalid, ResponseError, refuseUnknown } from './errors.ts';
+import type { ClientOptions } from './types.ts';
+
+export interface Call {
+  method: string;
+  path: string;
+  headers?: Record<string, string>;
+  /** A `Blob` goes as it is, and anything else as JSON. */
+  body?: unknown;
+  /** How long the server may hold the request before it answers. */
+  waitMs?: number;
+  /** It does not matter whether a try took effect, so a failure is never `OUTCOME_UNKNOWN`. */
+  harmless?: boolean;
+  /** Hears of each try that fails or is aborted. */
+  onFailure?(error: BucketlineError): void;
+  signal?: AbortSignal;
+}
+
+export interface Answer<T> {
+  value: T;
+  headers: Headers;
+}
+
+/** Longer than the server's own deadline, so that its answer comes first. */
+const TRY_MS = 12_000;
+const FIRST_PAUSE_MS = 100;
+const MAX_PAUSE_MS = 4000;
+const TRANSFER_TRIES = 4;
+const NEVER_CONNECTED = ['ECONNREFUSED', 'ENOTFOUND', 'EAI_AGAIN'];
+
+/** Sends requests, and sends them again while they fail for a passing reason. Each must be safe to repeat. */
+export class Transport {
+  readonly #url: string;
+  readonly #token: string;
+  readonly #timeoutMs: number;
+  readonly #fetch: NonNullable<ClientOptions['fetch']>;
+
+  constructor({ url, token, timeoutMs = 30_000, fetch: given, ...unknown }: ClientOptions) {
+    refuseUnknown(unknown);
+    this.#url = String(url).trim().replace(/\/+$/, '');
+    this.#token = typeof token === 'string' ? token.trim() : '';
+    if (!/^https?:\/\/[^\s?#@]+$/i.test(this.#url)) throw invalid('"url" must be the http(s) address of the API.');
+    if (!/^[!-~]+$/.test(this.#token)) throw invalid('"token" must be a bucketline token.');
+    if (!(timeoutMs > 0)) throw invalid('"timeoutMs" must be a number above 0.');
+    this.#timeoutMs = timeoutMs;
+    // Wrapped, because edge runtimes refuse a fetch that is called as another object's method.
+    this.#fetch = (address, init) => (given ?? fetch)(address, init);
+  }
+
+  async call<T>(call: Call): Promise<Answer<T>> {
+    const { waitMs = 0, signal } = call;
+    const deadline = Date.now() + this.#timeoutMs + waitMs;
+    const init = this.#initOf(call);
+    let inDoubt = false;
+    for (let tries = 0; ; tries++) {
+      signal?.throwIfAborted();
+      const outcome = await this.#try<T>(call, init, Math.min(TRY_MS + waitMs, deadline - Date.now()));
+      if ('value' in outcome) return outcome;
+      const { error, retryAfterMs } = outcome;
+      call.onFailure?.(error);
+      signal?.throwIfAborted();
+      inDoubt ||= error.code === 'OUTCOME_UNKNOWN';
+      const pauseMs = retryAfterMs + backoff(tries);
+      const passing = hasCode(error, 'UNAVAILABLE', 'OUTCOME_UNKNOWN', 'OVERLOADED', 'TIMEOUT');
+      if (!passing || Date.now() + pauseMs >= deadline) throw verdict(error, inDoubt, call.harmless);
+      await pause(pauseMs, signal);
+    }
+  }
+
+  /** A request to a presigned address, which gets no token and may take as long as its size needs. */
+  async transfer(url: string, init: RequestInit): Promise<Response> {
+    for (let tries = 1; ; tries++) {
+      let reason: string;
+      try {
+        const response = await this.#fetch(url, init);
+        // The object can be written only once, so 412 says that an earlier try got through.
+        if (response.ok || (response.status === 412 && tries > 1)) return response;
+        const code = /<Code>(\w+)</.exec(await response.text())?.[1] ?? '';
+        reason = `it answered ${response.status} ${code}`.trim();
+        if (response.status < 500 && response.status !== 409) tries = TRANSFER_TRIES;
+      } catch (error) {
+        init.signal?.throwIfAborted();
+        reason = messageOf(error);
+      }
+      if (tries >= TRANSFER_TRIES) throw new BucketlineError('UNAVAILABLE', `A transfer with S3 failed: ${reason}.`);
+      await pause(backoff(tries), init.signal ?? undefined);
+    }
+  }
+
+  #initOf({ method, headers, body }: Call): RequestInit {
+    const type = body instanceof Blob ? 'application/octet-stream' : 'application/json';
+    return {
+      method,
+      headers: { authorization: `Bearer ${this.#token}`, 'content-type': type, ...headers },
+      body: body === undefined || body instanceof Blob ? body : toJson(body, 'An option is not a JSON value'),
+      // A followed redirect would turn a POST into a GET, and that could pass for a success.
+      redirect: 'manual',
+    };
+  }
+
+  async #try<T>(
+    { path, signal }: Call,
+    init: RequestInit,
+    timeoutMs: number,
+  ): Promise<Answer<T> | { error: BucketlineError; retryAfterMs: number }> {
+    const controller = new AbortController();
+    const abort = (): void => controller.abort(new Error('the call was aborted'));
+    const timer = setTimeout(() => controller.abort(new Error('it took too long')), timeoutMs);
+    signal?.addEventListener('abort', abort);
+    try {
+      const response = await this.#fetch(this.#url + path, { ...init, signal: controller.signal });
+      const { ok, status, headers } = response;
+      const text = await response.text();
+      if (ok) return { value: status === 204 ? undefined : JSON.parse(text), headers };
+      return { error: new ResponseError(status, text), retryAfterMs: retryAfterMs(headers.get('retry-after')) };
+    } catch (cause) {
+      const { code = '' } = (cause as { cause?: { code?: string } } | undefined)?.cause ?? {};
+      const message = `There was no answer from ${this.#url}: ${code || messageOf(cause)}.`;
+      const error = new BucketlineError(NEVER_CONNECTED.includes(code) ? 'UNAVAILABLE' : 'OUTCOME_UNKNOWN', message, {
+        cause,
+      });
+      return { error, retryAfterMs: 0 };
+    } finally {
+      clearTimeout(timer);
+      signal?.removeEventListener('abort', abort);
+    }
+  }
+}
+
+/** The last try's error speaks only for that try: an earlier one whose answer was lost may have taken effect. */
+function verdict(error: BucketlineError, inDoubt: boolean, harmless = false): BucketlineError {
+  const unknown = error.code === 'OUTCOME_UNKNOWN';
+  if (harmless) return unknown ? new BucketlineError('UNAVAILABLE', error.message, { cause: error }) : error;
+  if (!inDoubt || unknown || ['INVALID_INPUT', 'TOO_LARGE', 'CONFLICT'].includes(error.code)) return error;
+  const message = `An earlier try got no answer, and may have taken effect. The last one failed: ${error.message}`;
+  return new BucketlineError('OUTCOME_UNKNOWN', message, { cause: error });
+}
+
+/** The header holds seconds, or a date. */
+function retryAfterMs(header: string | null): number {
+  const ms = /^\d+$/.test(header ?? '') ? Number(header) * 1000 : Date.parse(header ?? '') - Date.now();
+  return Math.max(ms || 0, 0);
+}
+
+export function backoff(tries: number): number {
+  return Math.min(FIRST_PAUSE_MS * 2 ** tries, MAX_PAUSE_MS) * (0.5 + Math.random() / 2);
+}
+
+/** Resolves after `ms`, or as soon as the signal is aborted. */
+export function pause(ms: number, signal?: AbortSignal): Promise<void> {
+  return new Promise((resolve) => {
+    const end = (): void => {
+      clearTimeout(timer);
+      signal?.removeEventListener('abort', end);
+      resolve();
+    };
+    const timer = setTimeout(end, signal?.aborted ? 0 : ms);
+    signal?.addEventListener('abort', end);
+  });
+}
+
+/** A name as one step of a path. API Gateway decodes a path before it routes, so some characters cannot be in one. */
+export function pathStep(name: string, what: string): string {
+  if (typeof name === 'string' && /^(?!\.\.?$)[^/?#\p{Cs}]+$/u.test(name)) return encodeURIComponent(name);
+  throw invalid(`${JSON.stringify(name)} cannot be ${what} over HTTP: it must be text without "/", "?" or "#".`);
+}

@@ -1,0 +1,57 @@
+import { onAbort } from '../core/abort.ts';
+import type { Partition } from '../ledger/partition.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import type { Endings } from './endings.ts';
+import type { ConsumerOptions } from './partition-consumer.ts';
+import { PartitionConsumer } from './partition-consumer.ts';
+/** The parts of a queue that consuming it takes. */
+export interface ConsumedQueue {
+  queue: QueueMetadata;
+  partitions: Partition[];
+  endings: Endings;
+}
+
+/** The engine under workers, drains and pulled leases: a loop for each partition, all filling the same slots. */
+export class Consumer {
+  readonly #options: ConsumerOptions;
+  readonly #loops: PartitionConsumer[];
+
+  constructor({ partitions, endings }: ConsumedQueue, options: ConsumerOptions) {
+    this.#options = options;
+    // Each consumer starts at a random partition, so that consumers spread over them.
+    const start = Math.floor(Math.random() * partitions.length);
+    this.#loops = [...partitions.slice(start), ...partitions.slice(0, start)].map(
+      (partition) => new PartitionConsumer(partition, endings, options, (claimed) => this.#afterTurn(claimed)),
+    );
+  }
+
+  /** Nothing is running, and no partition has anything to claim. */
+  get idle(): boolean {
+    return this.#options.session.alive() && this.#loops.every((loop) => loop.tasks === 0 && loop.idle);
+  }
+
+  /** Returns when the session is over, or when the receiver takes no more and all that it held is settled. */
+  async run(): Promise<void> {
+    const { session } = this.#options;
+    using _lost = onAbort(session.zookeeper.signal, () => {
+      session.end();
+      this.wake();
+    });
+    using _aborted = onAbort(session.signal, () => this.wake());
+    // One loop finds out that the session is over, and the others must not sleep on.
+    await Promise.all(this.#loops.map((loop) => loop.run().then(() => session.alive() || this.wake())));
+  }
+
+  wake(): void {
+    for (const loop of this.#loops) loop.wake();
+  }
+
+  #afterTurn(claimed: boolean): void {
+    const { slots, receiver } = this.#options;
+    // A consumer with no slot left has to think about leaving the idle lists of its other partitions too.
+    if (claimed && slots.full) for (const loop of this.#loops) if (loop.listed) loop.wake();
+    if (this.#loops.some((loop) => loop.tasks > 0)) return;
+    receiver.onIdle(this.idle);
+    if (!receiver.accepting()) for (const loop of this.#loops) loop.close();
+  }
+}

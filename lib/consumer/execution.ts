@@ -1,0 +1,270 @@
+import { setMaxListeners } from 'node:events';
+import { sleep } from '../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import { PermanentError, RetryAfter } from '../core/handler-errors.ts';
+import type { Message } from '../core/types.ts';
+import type { Claim, Part } from '../ledger/claim.ts';
+import type { Outcome } from '../ledger/settle.ts';
+import { Delivery, type Reading } from '../storage/message-view.ts';
+import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
+import type { Endings } from './endings.ts';
+import { isAwaited } from './endings.ts';
+import type { HandlerAdapter, HandlerResult } from './handler.ts';
+import type { PartitionConsumer } from './partition-consumer.ts';
+import type { ConsumerSession } from './session.ts';
+import { leaseLost } from './session.ts';
+import type { Slots } from './slots.ts';
+import { TIMING } from './timing.ts';
+import type { WorkerReporter } from './worker-events.ts';
+
+/** What a worker keeps from one session to the next. */
+export interface WorkerParts {
+  readonly handler: HandlerAdapter;
+  readonly slots: Slots;
+  readonly reporter: WorkerReporter;
+  readonly waits: boolean;
+  accepting(): boolean;
+  onHandled(tookMs: number): void;
+  onIdle(): void;
+  onError(error: unknown): void;
+}
+
+/** What the executions of one session share. */
+export interface ExecutionContext {
+  session: ConsumerSession;
+  endings: Endings;
+  worker: WorkerParts;
+  freeSlot(execution: Execution): void;
+}
+
+interface Item {
+  stored: StoredMessage;
+  message: Message;
+  /** Without one, the message is handed back. */
+  result?: HandlerResult;
+  /** Why its body could not be read, if it could not. */
+  fault?: Error;
+}
+
+/** One claim, from fetching its messages to the verdict on what its handler did. */
+export class Execution implements Reading {
+  readonly source: PartitionConsumer;
+  readonly claim: Claim;
+  /** Its handler has been called. */
+  started = false;
+  /** Its leases should still be in the ledger, because no outcome has been reported. */
+  holding = true;
+  readonly #context: ExecutionContext;
+  /** For each part of the claim, once they are fetched. */
+  #items: Item[][] = [];
+  #controller: AbortController | undefined;
+  #aborted: BucketlineError | undefined;
+  #interrupt: ((nothing: undefined) => void) | undefined;
+
+  constructor(context: ExecutionContext, source: PartitionConsumer, claim: Claim) {
+    this.#context = context;
+    this.source = source;
+    this.claim = claim;
+  }
+
+  /** Made when first asked for, since most handlers never do. */
+  get signal(): AbortSignal {
+    // After a freeze, this is what notices that the session is over.
+    this.#context.session.alive();
+    if (!this.#controller) {
+      this.#controller = new AbortController();
+      // Every message of a batch shares it.
+      setMaxListeners(0, this.#controller.signal);
+    }
+    if (this.#aborted) this.#controller.abort(this.#aborted);
+    return this.#controller.signal;
+  }
+
+  /** A `TIMEOUT` fails the messages. Any other reason hands them back. */
+  abort(reason: BucketlineError): void {
+    this.#aborted ??= reason;
+    this.#controller?.abort(this.#aborted);
+    this.#interrupt?.(undefined);
+  }
+
+  downloadFailed(id: string, error: Error): void {
+    for (const item of this.#items.flat()) if (item.message.id === id) item.fault = error;
+  }
+
+  /** Makes its messages if they are in memory, as they mostly are after a prefetch. Gives whether they are made. */
+  prepare(): boolean {
+    if (this.#items.length > 0) return true;
+    const { partition } = this.source;
+    const parts = this.claim.parts.map(({ priority, offsets }) => partition.reader(priority).cached(offsets));
+    if (parts.every((messages) => messages?.every(isIntact))) this.#items = this.#itemsOf(parts as StoredMessage[][]);
+    return this.#items.length > 0;
+  }
+
+  async run(): Promise<void> {
+    // Awaited even when they are ready, so that no handler starts in the middle of a turn of the loop.
+    await (this.prepare() || this.#fetch());
+    const runnable = runnableOf(this.#items);
+    this.started =
+      runnable.length > 0 &&
+      this.#context.session.alive() &&
+      this.#context.worker.accepting() &&
+      !this.#aborted &&
+      this.#timeToStart() > 0;
+    if (this.started) await this.#handle(runnable);
+    else this.#context.freeSlot(this);
+
+    this.holding = false;
+    const reports = this.claim.parts.map((part, index) => this.#report(part, this.#items[index] ?? []));
+    for (const report of reports) await report;
+  }
+
+  /** How much later the handler could start and still have all its time within the lease. */
+  #timeToStart(): number {
+    const { clock, settings } = this.source.partition.queue;
+    if (this.claim.deadline === 0) return Infinity;
+    return Math.max(
+      0,
+      this.claim.deadline - (settings.handlerTimeoutMs ?? Infinity) - TIMING.reportMs - clock.earliest(),
+    );
+  }
+
+  /** If a store is down there are no items: that is not the messages' fault, and they go back. */
+  async #fetch(): Promise<void> {
+    const { partition } = this.source;
+    const deadline = partition.queue.deadline();
+    const reads = this.claim.parts.map(({ priority, offsets }) =>
+      partition.reader(priority).readToDeliver(offsets, deadline),
+    );
+    // A slow fetch must not run the lease out, which would cost an attempt. It goes on, and serves the next claim.
+    const timer = this.claim.deadline > 0 ? setTimeout(() => this.abort(leaseLost()), this.#timeToStart()) : undefined;
+    const parts = await this.#unlessAborted(
+      Promise.all(reads).catch((error: unknown) => void this.source.backOff(error)),
+    );
+    clearTimeout(timer);
+    this.#items = this.#itemsOf(parts ?? []);
+  }
+
+  #unlessAborted<T>(work: Promise<T>): Promise<T | undefined> {
+    return new Promise((resolve) => {
+      this.#interrupt = resolve;
+      if (this.#aborted) resolve(undefined);
+      void work.then(resolve);
+    });
+  }
+
+  #itemsOf(parts: StoredMessage[][]): Item[][] {
+    const { queue } = this.source.partition;
+    return parts.map((messages, index) => {
+      const { priority, attempt } = this.claim.parts[index] as Part;
+      return messages.map((stored, place) => {
+        const message = new Delivery(queue, priority, stored, place === 0 ? attempt : 1, this.claim.token, this);
+        const fault = isIntact(stored) ? undefined : corruption(stored.header);
+        return { stored, message, fault, result: fault && { error: fault } };
+      });
+    });
+  }
+
+  async #handle(items: Item[]): Promise<void> {
+    const { handlerTimeoutMs } = this.source.partition.queue.settings;
+    const timeOut = (): void => {
+      this.abort(new BucketlineError('TIMEOUT', `The handler took longer than ${handlerTimeoutMs} ms.`));
+    };
+    const timer = handlerTimeoutMs === undefined ? undefined : setTimeout(timeOut, handlerTimeoutMs);
+    const startedAt = performance.now();
+    const handling = this.#context.worker.handler.handle(items.map(({ message }) => message));
+    const results = await this.#unlessAborted(handling);
+    this.#context.worker.onHandled(performance.now() - startedAt);
+    clearTimeout(timer);
+
+    if (!results || this.#aborted) {
+      if (this.#aborted?.code === 'TIMEOUT') for (const item of items) item.result = { error: this.#aborted };
+      const woundDown = new Promise((resolve) => setTimeout(resolve, TIMING.windDownMs).unref());
+      void Promise.race([handling, woundDown]).then(() => this.#context.freeSlot(this));
+      return;
+    }
+    const faults = items.filter(({ fault }) => fault).map(({ fault }) => fault as Error);
+    items.forEach((item, index) => {
+      item.result = fairResult(item, results[index] as HandlerResult, faults);
+    });
+    if (faults.some(isOutage) && items.some(({ result }) => !result)) this.source.backOff(faults.find(isOutage));
+    if (items.some(({ stored }) => isAwaited(stored.header))) {
+      for (const item of this.#items.flatMap(finishedOf)) if (isAwaited(item.stored.header)) await this.#announce(item);
+    }
+    this.#context.freeSlot(this);
+  }
+
+  /** A message whose success cannot be announced before the lease ends is handed back, and so runs again. */
+  async #announce(item: Item): Promise<void> {
+    const { value } = item.result as { value: unknown };
+    while (!this.signal.aborted) {
+      try {
+        return await this.#context.endings.succeeded(item.stored.header, value, this.signal);
+      } catch (error) {
+        if (!this.signal.aborted) this.#context.worker.onError(error);
+        await sleep(TIMING.retryMs, this.signal);
+      }
+    }
+    item.result = undefined;
+  }
+
+  async #report(part: Part, items: Item[]): Promise<void> {
+    const { reporter } = this.#context.worker;
+    const outcome = outcomeOf(this.claim, part, items);
+    const head = items[outcome.finished];
+    const verdict = await this.source.report(outcome);
+    if (verdict === 'refused') {
+      this.abort(leaseLost());
+      if (this.started) for (const { message } of items) reporter.lost(message);
+      return;
+    }
+    for (const { message } of items.slice(0, outcome.finished)) reporter.completed(message);
+    if (head?.result && 'error' in head.result)
+      reporter.failed(head.message, head.result.error, verdict === 'exhausted');
+  }
+}
+
+function isOutage(error: unknown): boolean {
+  return hasCode(error, 'UNAVAILABLE', 'UNAUTHORIZED');
+}
+
+function isDamaged({ fault }: Item): boolean {
+  return hasCode(fault, 'CORRUPT_PAYLOAD');
+}
+
+/** What follows a damaged message in its group has to wait for it. */
+function runnableOf(parts: Item[][]): Item[] {
+  const runnable = parts.map((items) => (items.some(isDamaged) ? items.slice(0, items.findIndex(isDamaged)) : items));
+  // Most claims have one part, and `flat` is slow.
+  return runnable.length === 1 ? (runnable[0] as Item[]) : runnable.flat();
+}
+
+/** A failure does not count if S3 was down, or if what failed the batch was another message's damaged body. */
+function fairResult(item: Item, result: HandlerResult, faults: Error[]): HandlerResult | undefined {
+  if ('value' in result) return result;
+  if (isDamaged(item)) return { error: item.fault };
+  return faults.some((fault) => isOutage(fault) || fault === result.error) ? undefined : result;
+}
+
+/** A group finishes in order, so nothing counts after its first message that did not. */
+function finishedOf(items: Item[]): Item[] {
+  const unfinished = items.findIndex(({ result }) => !result || 'error' in result);
+  return unfinished === -1 ? items : items.slice(0, unfinished);
+}
+
+/** `items` is empty if the part could not be fetched. */
+function outcomeOf({ owner, token }: Claim, { group, priority, offsets }: Part, items: Item[]): Outcome {
+  const finished = finishedOf(items).length;
+  const next = offsets[finished] ?? (offsets.at(-1) ?? 0) + 1;
+  const outcome: Outcome = { group, priority, owner, token, finished, next };
+  const head = items[finished];
+  if (!head?.result || !('error' in head.result)) return outcome;
+  const { error } = head.result;
+  outcome.failure = {
+    id: head.message.id,
+    error: error instanceof BucketlineError ? `${error.code}: ${error.message}` : messageOf(error),
+    permanent: isDamaged(head) || error instanceof PermanentError,
+    retryAfterMs: error instanceof RetryAfter ? error.delayMs : undefined,
+    earlierAttempts: head.stored.header.attempts,
+  };
+  return outcome;
+}

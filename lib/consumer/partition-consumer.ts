@@ -1,0 +1,277 @@
+import { sleep } from '../core/deadline.ts';
+import { hasCode } from '../core/errors.ts';
+import { Notifier, REREAD_MS } from '../core/notifier.ts';
+import type { Claim, Claimed, Demand, LogView } from '../ledger/claim.ts';
+import { claim } from '../ledger/claim.ts';
+import type { Change, Ledger } from '../ledger/ledger.ts';
+import { beginChange, nextChange } from '../ledger/ledger.ts';
+import type { Partition } from '../ledger/partition.ts';
+import type { Expiry, Outcome, Verdict } from '../ledger/settle.ts';
+import { expire, settle } from '../ledger/settle.ts';
+import type { LedgerSnapshot } from '../ledger/store.ts';
+import { BackgroundTasks } from './background-tasks.ts';
+import type { ConsumerEvent, Decision } from './decide.ts';
+import { decide, INITIAL_STATE, mayClaim } from './decide.ts';
+import type { Endings } from './endings.ts';
+import type { PartitionSnapshot } from './partition-watcher.ts';
+import { PartitionWatcher } from './partition-watcher.ts';
+import { writeAsConsumer } from './presence.ts';
+import type { ConsumerSession } from './session.ts';
+import type { Slots } from './slots.ts';
+import { TIMING } from './timing.ts';
+/** What the engine works for: a worker during one session, or one request for leases. */
+export interface Receiver {
+  /** Whether it takes new messages. Once it does not and nothing is running, the engine stops. */
+  accepting(): boolean;
+  /** What it wants for so many free slots, and the terms of the leases. */
+  demand(slots: number): Demand;
+  /** Is called while the claim is being written. The task runs only if the write succeeds, and must free its slot. */
+  taskFor(claim: Claim, source: PartitionConsumer): Task;
+  /** Is shown each ledger in which someone else may have ended its leases. */
+  review?(source: PartitionConsumer, ledger: Ledger): void;
+  /** No task is running. `searched` says that no partition has anything more to claim. */
+  onIdle(searched: boolean): void;
+  onError(error: unknown): void;
+}
+
+export interface Task {
+  /** Does what it can without side effects while the claim is still being written. */
+  prepare?(): void;
+  run(): Promise<void>;
+}
+
+export interface ConsumerOptions {
+  session: ConsumerSession;
+  slots: Slots;
+  receiver: Receiver;
+  /** Whether it stays when there is no work, and so joins the idle lists. */
+  waits: boolean;
+}
+
+const NOTHING_CLAIMED: Claimed = { claims: [], loads: [], more: false };
+
+/** The loop of one consumer in one partition. Each turn stores its outcomes and its next claims in one write. */
+export class PartitionConsumer {
+  readonly partition: Partition;
+  /** Its tasks, counting those whose claims are being written. */
+  tasks = 0;
+  readonly #options: ConsumerOptions;
+  readonly #onTurn: (claimed: boolean) => void;
+  readonly #notifier = new Notifier();
+  readonly #watcher: PartitionWatcher;
+  readonly #background: BackgroundTasks;
+  readonly #reports: { outcome: Outcome; resolve(verdict: Verdict): void }[] = [];
+  #state = INITIAL_STATE;
+  #phase: 'running' | 'closing' | 'over' = 'running';
+
+  constructor(partition: Partition, endings: Endings, options: ConsumerOptions, onTurn: (claimed: boolean) => void) {
+    this.partition = partition;
+    this.#options = options;
+    this.#onTurn = onTurn;
+    this.#watcher = new PartitionWatcher(partition, options.session, this.#notifier);
+    this.#background = new BackgroundTasks(partition, endings, options.session, {
+      moved: () => this.#watcher.invalidate(),
+      loaded: () => this.wake(),
+      moveFailed: (error) => options.receiver.onError(error),
+      loadFailed: (error) => this.backOff(error),
+    });
+  }
+
+  /** It found nothing to claim or met an error, and has heard of nothing since. */
+  get idle(): boolean {
+    return this.#state.idle && !this.#notifier.pending && !this.#background.busy;
+  }
+
+  get listed(): boolean {
+    return this.#watcher.idleList.joined;
+  }
+
+  wake(): void {
+    this.#notifier.notify();
+  }
+
+  /** Has the next write carry an outcome. If the session ends first, the outcome is refused. */
+  report(outcome: Outcome): Promise<Verdict> {
+    if (this.#phase === 'over') return Promise.resolve('refused');
+    this.wake();
+    return new Promise((resolve) => this.#reports.push({ outcome, resolve }));
+  }
+
+  /** Claims nothing for a while, because a store has failed. */
+  backOff(error: unknown): void {
+    void this.#handle({ type: 'failed' });
+    this.#options.receiver.onError(error);
+  }
+
+  /** Makes `run` return once the outcomes are written and the background moves are done. */
+  close(): void {
+    if (this.#phase !== 'running') return;
+    this.#phase = 'closing';
+    this.wake();
+  }
+
+  async run(): Promise<void> {
+    const { session, slots } = this.#options;
+    while (session.alive()) {
+      this.#state = { ...this.#state, idle: false };
+      let claimed = false;
+      try {
+        claimed = await this.#turn();
+      } catch (error) {
+        this.backOff(error);
+        this.#watcher.forget();
+        slots.served(this);
+        if (this.#phase === 'closing' && !hasCode(error, 'UNAVAILABLE')) break;
+      }
+      // While this partition is losing races, a second one that tried for the same slot would only lose more.
+      if (this.#state.conflicts === 0) slots.offer();
+      this.#onTurn(claimed);
+      if (this.#phase === 'closing' && this.#reports.length === 0 && !this.#background.moving) break;
+      this.#notifier.notifyIn(this.#watcher.watching === 'none' ? TIMING.standbyRereadMs : REREAD_MS);
+      await this.#notifier.wait();
+    }
+    this.#phase = 'over';
+    for (const { resolve } of this.#reports.splice(0)) resolve('refused');
+    this.#notifier.close();
+    slots.served(this);
+    await this.#watcher.close();
+  }
+
+  /** Gives whether it claimed anything. */
+  async #turn(): Promise<boolean> {
+    const { session, slots, receiver, waits } = this.#options;
+    const { queue } = this.partition;
+    const watcher = this.#watcher;
+    // An outcome is still worth storing after the consumer has stopped waiting for its handlers.
+    const deadline = queue.deadline(this.#reports.length > 0 ? session.zookeeper.signal : session.signal);
+
+    const { look } = await this.#handle({
+      type: 'woke',
+      settingsChanged: this.#phase === 'running' && (await watcher.refreshSettings(deadline)),
+      hasWork: this.#reports.length > 0 || this.#room() > 0,
+      reviewDue: watcher.invalidated,
+      accepting: receiver.accepting(),
+      listed: this.listed,
+    });
+    if (!look) return false;
+
+    const snapshot = await watcher.look(this.#reports.length > 0, deadline);
+    if (snapshot.changedByOthers) receiver.review?.(this, snapshot.before.ledger);
+    const room = this.#room();
+    const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(snapshot, room);
+
+    const tasks = this.#reserve(claims);
+    if (change.changed && !(await this.#store(snapshot, change, expiries, claims, tasks))) {
+      await this.#handle({ type: 'conflict', tookMs: performance.now() - snapshot.readAt, random: Math.random() });
+      return false;
+    }
+
+    if (room > 0) slots.served(this, !snapshot.alone && claims.length > 0);
+    // This partition may have more work, so queue it for the next free slot.
+    if (room > 0 && room === claims.length) slots.enqueue(this);
+    if (expiries.length > 0) receiver.review?.(this, change.ledger);
+    for (const verdict of verdicts) this.#reports.shift()?.resolve(verdict);
+    for (const task of tasks) void task.run().then(this.#taskEnded);
+
+    const timerDelayMs = watcher.idleList.second ? TIMING.timerCourtesyMs : 0;
+    const dueAt = this.#background.start(snapshot, change, loads, receiver.accepting() ? timerDelayMs : Infinity);
+    await this.#handle({
+      type: 'stored',
+      room,
+      claims: claims.length,
+      claimedSuspect: claims.some(({ suspect }) => suspect),
+      more,
+      loading: loads.length > 0,
+      wrote: change.changed,
+      outcomesLeft: this.#reports.length > 0,
+      dueInMs: Math.min(dueAt, nextChange(change.ledger, snapshot.now)) - snapshot.now,
+      watching: watcher.watching,
+      accepting: receiver.accepting(),
+      listed: this.listed,
+      waits,
+    });
+    return claims.length > 0;
+  }
+
+  /** Asks `decide` what follows from an event, and does it. */
+  async #handle(event: ConsumerEvent): Promise<Decision> {
+    const { signal } = this.#options.session;
+    const { idleList } = this.#watcher;
+    const decision = decide(this.#state, event, performance.now());
+    this.#state = decision.state;
+    if (decision.wakeInMs === 0) this.wake();
+    else this.#notifier.notifyIn(decision.wakeInMs);
+    if (decision.pauseMs) await sleep(decision.pauseMs, signal);
+    if (decision.idleList) await idleList.leave();
+    if (decision.idleList === 'join') await idleList.join(this.partition.queue.deadline(signal));
+    return decision;
+  }
+
+  /** How many slots this partition may fill now. */
+  #room(): number {
+    const { slots, receiver } = this.#options;
+    if (mayClaim(this.#state, receiver.accepting(), performance.now())) return slots.available(this);
+    slots.served(this);
+    return 0;
+  }
+
+  /** Settles this consumer's outcomes, ends the leases of those that are gone, and fills the room. */
+  #applyRules(
+    { before, present, ends, now }: PartitionSnapshot,
+    room: number,
+  ): Claimed & { change: Change; verdicts: Verdict[]; expiries: Expiry[] } {
+    const { session, receiver } = this.#options;
+    const { settings, record } = this.partition.queue;
+    const moment = { now, random: Math.random, afterOutage: session.afterOutage };
+    const isGone = (owner: string): boolean => owner !== session.workerId && present?.has(owner) === false;
+    const view: LogView = { ends, groupAt: (priority, offset) => this.partition.reader(priority).groupAt(offset) };
+    const outcomes = this.#reports.map(({ outcome }) => outcome);
+
+    const change = beginChange(before.ledger);
+    const verdicts = settle(change, outcomes, settings, moment);
+    const expiries = expire(change, isGone, settings, moment);
+    const claimed =
+      room > 0 && !record.paused ? claim(change, receiver.demand(room), view, settings, now) : NOTHING_CLAIMED;
+    return { ...claimed, change, verdicts, expiries };
+  }
+
+  /** Takes the slots before the write, so that no other partition claims for them meanwhile. */
+  #reserve(claims: Claim[]): Task[] {
+    this.tasks += claims.length;
+    return claims.map((claim) => {
+      this.#options.slots.take(claim);
+      return this.#options.receiver.taskFor(claim, this);
+    });
+  }
+
+  /** Writes the change, and gives whether it won. If it did not, the claims' slots are free again. */
+  async #store(
+    snapshot: PartitionSnapshot,
+    change: Change,
+    expiries: Expiry[],
+    claims: Claim[],
+    tasks: Task[],
+  ): Promise<boolean> {
+    const { session, slots } = this.#options;
+    let written: LedgerSnapshot | undefined;
+    const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries);
+    // By then the write is on its way, and there is nothing else to do until it is answered.
+    const preparing = setImmediate(() => {
+      for (const task of tasks) task.prepare?.();
+    });
+    this.#background.prefetch(snapshot, claims);
+    try {
+      written = await writing;
+    } finally {
+      clearImmediate(preparing);
+      if (!written) this.tasks -= claims.length;
+      if (!written) for (const claim of claims) slots.give(claim);
+    }
+    this.#watcher.wrote(written);
+    return written !== undefined;
+  }
+
+  readonly #taskEnded = (): void => {
+    if (--this.tasks === 0) this.#onTurn(false);
+  };
+}

@@ -1,0 +1,180 @@
+import type { Deadline } from '../core/deadline.ts';
+import type { Notifier } from '../core/notifier.ts';
+import type { Partition } from '../ledger/partition.ts';
+import type { LedgerSnapshot } from '../ledger/store.ts';
+import type { Log, Tail } from '../storage/log.ts';
+import { WatchedValue } from '../zookeeper/watched-value.ts';
+import type { Watching } from './decide.ts';
+import { IdleList } from './idle-list.ts';
+import type { ConsumerSession } from './session.ts';
+import { TIMING } from './timing.ts';
+/** A partition as a consumer has just read it. */
+export interface PartitionSnapshot {
+  before: LedgerSnapshot;
+  /** ZooKeeper's time, and when the reading began on the clock of `performance.now()`. */
+  now: number;
+  readAt: number;
+  /** Something other than this consumer's own turns may have written the ledger since it last looked. */
+  changedByOthers: boolean;
+  /** No other consumer seems to be at work in the partition. */
+  alone: boolean;
+  /** By priority, the offset that the next message will get. */
+  ends: number[];
+  timers: { log: Log; nextDue: number }[];
+  /** The workers that are present. They are read only if another worker holds a lease. */
+  present: ReadonlySet<string> | undefined;
+}
+
+/** Reads a partition for one consumer, and notifies it of changes. It reads again only what a watch says has changed. */
+export class PartitionWatcher {
+  readonly idleList: IdleList;
+  readonly #partition: Partition;
+  readonly #workerId: string | undefined;
+  readonly #notifier: Notifier;
+  readonly #settings: WatchedValue<void>;
+  readonly #ledger: WatchedValue<LedgerSnapshot>;
+  readonly #logs: WatchedValue<Log[]>;
+  readonly #workers: WatchedValue<Set<string>>;
+  readonly #tails = new Map<Log, { tail: WatchedValue<Tail>; nextDue: WatchedValue<number> }>();
+  #settingsVersion: number;
+  #ledgerVersion = -1;
+  #written: (LedgerSnapshot & { at: number }) | undefined;
+  /** The last read found that another consumer had written the ledger. */
+  #shared = false;
+  #ownerMissing = false;
+  /** A count, so that a call of `invalidate` during a look is not lost. */
+  #invalidations = 0;
+
+  constructor(partition: Partition, session: ConsumerSession, notifier: Notifier) {
+    const { queue } = partition;
+    const { zookeeper } = queue.stores;
+    const soon = (): void => notifier.notifyIn(TIMING.courtesyMs);
+    this.idleList = new IdleList(partition, session.zookeeper, () => notifier.notify());
+    this.#partition = partition;
+    this.#workerId = session.workerId;
+    this.#notifier = notifier;
+    this.#settingsVersion = queue.version;
+    this.#settings = new WatchedValue(
+      zookeeper,
+      (options) => queue.reload(options),
+      () => this.invalidate(),
+    );
+    this.#ledger = new WatchedValue(zookeeper, (options) => partition.ledger.read(options), soon);
+    this.#logs = new WatchedValue(zookeeper, (options) => partition.logs(options), this.#onLogChange);
+    this.#workers = new WatchedValue(
+      zookeeper,
+      async (options) => new Set(await zookeeper.children(queue.paths.workers, options)),
+      soon,
+    );
+  }
+
+  get watching(): Watching {
+    return this.idleList.watching;
+  }
+
+  get invalidated(): boolean {
+    return this.#invalidations > 0;
+  }
+
+  /** Says that an operator or a background task has acted. The consumer then looks even if it has no slot to fill. */
+  invalidate(): void {
+    this.#invalidations++;
+    this.#notifier.notify();
+  }
+
+  /** Keeps the queue's settings current, and gives whether its record was written since the last call. */
+  async refreshSettings(deadline: Deadline): Promise<boolean> {
+    await this.#settings.get(true, deadline);
+    const before = this.#settingsVersion;
+    this.#settingsVersion = this.#partition.queue.version;
+    return this.#settingsVersion !== before;
+  }
+
+  /** With `toWrite` it may trust the consumer's own last write, since the compare-and-set will tell if that is wrong. */
+  async look(toWrite: boolean, deadline: Deadline): Promise<PartitionSnapshot> {
+    const invalidations = this.#invalidations;
+    if (invalidations > 0) this.forget();
+    await this.idleList.findPlace(deadline);
+    const readAt = performance.now();
+    const watch = this.watching !== 'none';
+
+    const ends: number[] = [];
+    const timers: PartitionSnapshot['timers'] = [];
+    const lookAt = async (log: Log): Promise<void> => {
+      const watched = this.#watchedOf(log);
+      const [tail, nextDue] = await Promise.all([
+        watched.tail.get(watch, deadline),
+        watched.nextDue.get(watch, deadline),
+      ]);
+      ends[log.priority] = tail.end;
+      if (nextDue !== Infinity) timers.push({ log, nextDue });
+    };
+    await Promise.all((await this.#logs.get(watch, deadline)).map(lookAt));
+    // The ledger is read last, so that it is as fresh as it can be when it is written.
+    const before = await this.#readLedger(toWrite, deadline);
+
+    const owners = before.ledger.backlogs.flatMap(({ lease }) =>
+      lease && !lease.pulled && lease.owner !== this.#workerId ? lease.owner : [],
+    );
+    if (owners.length === 0) this.#workers.close();
+    const present = owners.length > 0 ? await this.#workers.get(watch, deadline) : undefined;
+    this.#ownerMissing = owners.some((owner) => !present?.has(owner));
+
+    const now = await this.#partition.queue.now(deadline);
+    // They are cleared only now, because a look that fails must not leave a lost lease unnoticed.
+    this.#invalidations -= invalidations;
+    const changedByOthers = this.#shared || invalidations > 0;
+    return { before, now, readAt, changedByOthers, alone: !this.#shared && !present, ends, timers, present };
+  }
+
+  /** Takes the ledger that this consumer wrote, or nothing if the write was refused. */
+  wrote(snapshot: LedgerSnapshot | undefined): void {
+    this.#written = snapshot && { ...snapshot, at: performance.now() };
+    this.#ledger.close();
+    if (snapshot) this.#ledgerVersion = snapshot.version;
+    // The write may have been refused because a worker that seemed gone is present after all.
+    else if (this.#ownerMissing) this.#workers.close();
+  }
+
+  /** Drops what it knows of the partition, so that the next look reads all of it. */
+  forget(): void {
+    this.#written = undefined;
+    for (const watched of [this.#ledger, this.#logs, this.#workers]) watched.close();
+    for (const { tail, nextDue } of this.#tails.values()) for (const watched of [tail, nextDue]) watched.close();
+  }
+
+  async close(): Promise<void> {
+    this.forget();
+    this.#settings.close();
+    await this.idleList.leave();
+  }
+
+  readonly #onLogChange = (): void => {
+    if (this.idleList.second) this.#notifier.notifyIn(TIMING.courtesyMs);
+    else this.#notifier.notify();
+  };
+
+  async #readLedger(toWrite: boolean, deadline: Deadline): Promise<LedgerSnapshot> {
+    const written = this.#written;
+    this.#written = undefined;
+    if (toWrite && written && !this.#shared && performance.now() - written.at < TIMING.ownWriteMs) return written;
+    const snapshot = await this.#ledger.get(this.watching === 'all', deadline);
+    this.#shared = this.#ledgerVersion !== -1 && snapshot.version !== this.#ledgerVersion;
+    this.#ledgerVersion = snapshot.version;
+    return snapshot;
+  }
+
+  #watchedOf(log: Log): { tail: WatchedValue<Tail>; nextDue: WatchedValue<number> } {
+    const { zookeeper } = this.#partition.queue.stores;
+    const watched = this.#tails.get(log) ?? {
+      tail: new WatchedValue(zookeeper, (options) => log.tail(options), this.#onLogChange),
+      nextDue: new WatchedValue(
+        zookeeper,
+        async (options) => (await log.timers.summary(options)).value.nextDue ?? Infinity,
+        this.#onLogChange,
+      ),
+    };
+    this.#tails.set(log, watched);
+    return watched;
+  }
+}

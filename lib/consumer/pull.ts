@@ -1,0 +1,149 @@
+import type * as z from 'zod';
+import { onAbort } from '../core/abort.ts';
+import type { leaseOptionsSchema } from '../core/options.ts';
+import type { LeasedMessage } from '../core/types.ts';
+import type { Claim, Demand, Part } from '../ledger/claim.ts';
+import type { Outcome } from '../ledger/settle.ts';
+import { newId } from '../storage/layout.ts';
+import { viewOf } from '../storage/message-view.ts';
+import { largeBodyOf } from '../storage/objects.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import { notFound } from '../storage/queue-metadata.ts';
+import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
+import type { ConsumedQueue } from './consumer.ts';
+import { Consumer } from './consumer.ts';
+import type { PartitionConsumer, Receiver, Task } from './partition-consumer.ts';
+import { leaseName, renewAged } from './pulled-lease.ts';
+import { ConsumerSession } from './session.ts';
+import { Slots } from './slots.ts';
+import { TIMING } from './timing.ts';
+
+/** As base64 in JSON, this much still fits the response of a Lambda function. */
+const BODY_BYTES = 3 * 1024 * 1024;
+
+type Options = z.output<typeof leaseOptionsSchema>;
+
+/** Leases messages to a consumer that has no session, waiting for some as a worker would. */
+export async function lease(consumed: ConsumedQueue, options: Options): Promise<LeasedMessage[]> {
+  const { queue } = consumed;
+  const until = performance.now() + options.waitMs;
+  for (;;) {
+    const session = new ConsumerSession(queue, await queue.stores.zookeeper.session(queue.deadline(options.signal)));
+    const leased = await new LeaseRequest(consumed, session, options, until).run();
+    const messages = await renewAged(consumed, leased, options.leaseMs);
+    if (messages.length > 0 || options.signal?.aborted || performance.now() >= until) return messages;
+  }
+}
+
+/** One request for leases. It runs the same engine as a worker, but gives its claims to its caller. */
+class LeaseRequest implements Receiver {
+  readonly #queue: QueueMetadata;
+  readonly #session: ConsumerSession;
+  readonly #options: Options;
+  readonly #until: number;
+  readonly #slots: Slots;
+  readonly #consumer: Consumer;
+  readonly #leased: { message: LeasedMessage; handBack(): Promise<unknown> }[] = [];
+  /** How many of its claims were not damaged, and when it made the first of them. */
+  #held = 0;
+  #heldSince = 0;
+  #bodyBytes = 0;
+  #error: unknown;
+  #answered = false;
+
+  constructor(consumed: ConsumedQueue, session: ConsumerSession, options: Options, until: number) {
+    this.#queue = consumed.queue;
+    this.#session = session;
+    this.#options = options;
+    this.#until = until;
+    this.#slots = new Slots(options.maxMessages);
+    this.#consumer = new Consumer(consumed, { session, slots: this.#slots, receiver: this, waits: options.waitMs > 0 });
+  }
+
+  async run(): Promise<LeasedMessage[]> {
+    const wake = (): void => this.#consumer.wake();
+    const timer = setTimeout(wake, Math.max(0, this.#until - performance.now()) + 2);
+    using _ = onAbort(this.#options.signal, wake);
+    await this.#consumer.run();
+    clearTimeout(timer);
+    if (this.#queue.deleted) throw notFound(this.#queue.name);
+    if (this.#error && this.#leased.length === 0) throw this.#error;
+    return this.#leased
+      .map(({ message }) => message)
+      .sort((a, b) => b.priority - a.priority || a.fencingToken - b.fencingToken);
+  }
+
+  /** It has a time limit, because a request that keeps losing races to busy workers would never become idle. */
+  accepting(): boolean {
+    const { signal, leaseMs } = this.#options;
+    const claimUntil =
+      this.#held > 0
+        ? this.#heldSince + Math.min(TIMING.gatherMs, leaseMs / 10)
+        : this.#until + this.#queue.stores.timeoutMs;
+    return !this.#answered && !signal?.aborted && this.#bodyBytes < BODY_BYTES && performance.now() < claimUntil;
+  }
+
+  /** The owner is a new secret for each lease, which is what makes the lease's name impossible to forge. */
+  demand(batches: number): Demand {
+    const deadline = this.#queue.clock.latest() + this.#options.leaseMs;
+    return { batches, size: 1, suspects: batches, terms: () => ({ owner: newId(), deadline, pulled: true }) };
+  }
+
+  taskFor(claim: Claim, source: PartitionConsumer): Task {
+    return { run: () => this.#take(source, claim) };
+  }
+
+  onIdle(searched: boolean): void {
+    const hasAnswer = this.#leased.length > 0 || this.#error !== undefined || performance.now() >= this.#until;
+    if (hasAnswer && (searched || this.#slots.full)) this.#answered = true;
+    // Nobody is there to take the messages, so they need not wait for their leases to run out.
+    if (this.#options.signal?.aborted) for (const { handBack } of this.#leased.splice(0)) void handBack();
+  }
+
+  onError(error: unknown): void {
+    if (this.#session.zookeeper.alive()) this.#error = error;
+  }
+
+  async #take(source: PartitionConsumer, claim: Claim): Promise<void> {
+    const queue = this.#queue;
+    const { owner, token, deadline } = claim;
+    const { group, priority, offsets, attempt } = claim.parts[0] as Part;
+    const unfinished: Outcome = { group, priority, owner, token, finished: 0, next: offsets[0] ?? 0 };
+    const handBack = (): Promise<unknown> => source.report(unfinished);
+    if (this.#held++ === 0) this.#heldSince = performance.now();
+    try {
+      const [stored] = (await source.partition.reader(priority).readToDeliver(offsets, queue.deadline())) as [
+        StoredMessage,
+      ];
+      const { header } = stored;
+      if (!isIntact(stored)) {
+        const { code, message } = corruption(header);
+        await source.report({
+          ...unfinished,
+          failure: { id: header.id, error: `${code}: ${message}`, permanent: true },
+        });
+        this.#slots.give(claim);
+        this.#held--;
+        return this.#consumer.wake();
+      }
+      this.#bodyBytes += stored.body.length;
+      if (this.#bodyBytes > BODY_BYTES) return void (await handBack());
+
+      const large = largeBodyOf(queue, header);
+      const url = { expiresInMs: this.#options.leaseMs + TIMING.bodyUrlGraceMs, contentType: header.contentType };
+      const message = {
+        ...viewOf(queue, priority, stored),
+        lease: leaseName(source.partition, owner),
+        leaseExpiresAt: new Date(deadline),
+        attempt: (header.attempts ?? 0) + attempt,
+        fencingToken: token,
+        fanIn: header.fanIn,
+        bodyUrl: large && (await queue.stores.s3.presignDownload(large.key, url)),
+      };
+      this.#leased.push({ message, handBack });
+    } catch (error) {
+      source.backOff(error);
+      await handBack();
+    }
+  }
+}

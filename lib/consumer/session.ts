@@ -1,0 +1,54 @@
+import { setMaxListeners } from 'node:events';
+import { BucketlineError } from '../core/errors.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import type { Session } from '../zookeeper/index.ts';
+
+export function leaseLost(): BucketlineError {
+  return new BucketlineError('LEASE_LOST', 'The lease is lost, and another consumer may have the message now.');
+}
+
+/** A consumer's right to write a queue's ledgers. It lasts no longer than one ZooKeeper session. */
+export class ConsumerSession {
+  readonly zookeeper: Session;
+  /** The id of a worker's presence znode. A request for leases has none, so its leases end at a deadline. */
+  readonly workerId: string | undefined;
+  /** Aborted when the consumer will no longer wait for a handler, a read or a background task. */
+  readonly signal: AbortSignal;
+  readonly #queue: QueueMetadata;
+  readonly #controller = new AbortController();
+  readonly #outageUntil: number;
+  #ended = false;
+
+  /** `afterOutage` says that the same worker has just lost a session. */
+  constructor(queue: QueueMetadata, zookeeper: Session, workerId?: string, afterOutage = false) {
+    this.zookeeper = zookeeper;
+    this.workerId = workerId;
+    this.signal = this.#controller.signal;
+    this.#queue = queue;
+    // The sessions that an outage ended are gone from the server within one timeout of its end.
+    this.#outageUntil = afterOutage ? performance.now() + 2 * zookeeper.timeoutMs : 0;
+    setMaxListeners(0, this.signal);
+  }
+
+  /** While this holds, another worker that is absent has probably been cut off too, and has not died. */
+  get afterOutage(): boolean {
+    return performance.now() < this.#outageUntil;
+  }
+
+  /** Looks at the clock, so after a freeze it notices at once that the session is over. */
+  alive(): boolean {
+    if (!this.#ended && (this.#queue.deleted || !this.zookeeper.alive())) this.end();
+    return !this.#ended;
+  }
+
+  /** Stops waiting for anything but the ledger, so that what is held can still be handed back. */
+  abort(reason: BucketlineError): void {
+    this.#controller.abort(reason);
+  }
+
+  /** For when the presence is gone, or it can no longer be known what the consumer holds. */
+  end(): void {
+    this.#ended = true;
+    this.abort(leaseLost());
+  }
+}

@@ -1,0 +1,63 @@
+/** Every delay and time limit of a consumer, in milliseconds. */
+export const TIMING = {
+  // Waiting for work
+
+  /** A consumer that is not first in line waits this long after a change, so that the first one need not race it. */
+  courtesyMs: 20,
+  /** The second in line waits this long before it moves a due timer, since a move takes a few requests to S3. */
+  timerCourtesyMs: 200,
+  /** A consumer with no free slot keeps its place in the idle list this long, since most handlers are quick. */
+  busyMs: 50,
+  /** A consumer far down the idle list watches only its neighbours, and reads again this often in case it missed one. */
+  standbyRereadMs: 90_000,
+
+  // Sharing a ledger
+
+  /** For this long after its own write, a consumer assumes that nobody else has written, and saves a read. */
+  ownWriteMs: 15,
+  /** A first lost race is tried again at once if the try took less than this, because another costs little. */
+  quickTryMs: 3,
+  /** The longest pause after a lost race. Any longer would keep finished messages from being acknowledged. */
+  maxConflictPauseMs: 400,
+  /** When an operator's write keeps losing, it asks the consumers to pause. This is enough for a few round trips. */
+  giveWayMs: 150,
+
+  // Sharing slots among partitions
+
+  /** One partition may keep a worker's slots this long while another waits. Staying saves writes to the ledger. */
+  sliceMs: 500,
+  /** It may keep them longer where other workers are busy too, because they will serve the partitions that wait. */
+  sharedSliceMs: 5000,
+
+  // Failures
+
+  /** After a store has failed, a consumer leaves it alone this long, so that an outage is not met with a storm. */
+  backOffMs: 1000,
+  /** A worker that could not get a session or report to a fan-in tries again after this. */
+  retryMs: 500,
+
+  // Handlers
+
+  /** A worker times its handlers out itself. The stored deadline is this much later, for when the worker is frozen. */
+  deadlineGraceMs: 2000,
+  /** Of a lease with a deadline, this much is kept for storing the outcome. */
+  reportMs: 750,
+  /** An aborted handler keeps its slot this long. One that ignores its signal must not stop the worker for good. */
+  windDownMs: 1000,
+
+  // Drains
+
+  /** The last tenth of a drain's time is kept for handing messages back, within these bounds. */
+  drainMarginMs: { least: 200, most: 1000 },
+  /** A drain waits this far past its deadline for a slow ZooKeeper, because to give up would leave leases behind. */
+  drainOverrunMs: 1000,
+  /** A store that is down fails again after each back-off, so a drain takes an error older than this as past. */
+  drainErrorMs: 2000,
+
+  // Pulled leases
+
+  /** A request that holds one message looks for more for this long at most, or for a tenth of the lease. */
+  gatherMs: 1000,
+  /** The address of a large body outlasts the lease by this much, for a consumer whose clock is off. */
+  bodyUrlGraceMs: 60_000,
+} as const;

@@ -1,0 +1,49 @@
+import type { EventEmitter } from 'node:events';
+import type { Logger } from '../core/logger.ts';
+import type { Message, WorkerEvents } from '../core/types.ts';
+
+/** Tells a worker's logger and listeners what has become of its messages. */
+export class WorkerReporter {
+  readonly #queue: string;
+  readonly #logger: Logger;
+  readonly #events: EventEmitter<WorkerEvents>;
+
+  constructor(queue: string, logger: Logger, events: EventEmitter<WorkerEvents>) {
+    this.#queue = queue;
+    this.#logger = logger;
+    this.#events = events;
+  }
+
+  completed(message: Message): void {
+    tell(() => this.#events.emit('completed', message));
+  }
+
+  failed(message: Message, error: unknown, exhausted: boolean): void {
+    // The error's text is left out, because a parser's message may quote the body.
+    const fields = { queue: this.#queue, messageId: message.id, attempt: message.attempt, exhausted };
+    this.#logger[exhausted ? 'error' : 'warn'](fields, 'A message failed');
+    tell(() => this.#events.emit('failed', message, error, exhausted));
+  }
+
+  lost(message: Message): void {
+    this.#logger.warn({ queue: this.#queue, messageId: message.id }, 'A lease was lost');
+    tell(() => this.#events.emit('lost', message));
+  }
+
+  /** With no listener Node throws an `error` event, which is right only for a worker that could not start. */
+  error(error: Error, couldNotStart: boolean): void {
+    this.#logger.error({ queue: this.#queue, error: error.message }, 'A worker met an error');
+    if (couldNotStart || this.#events.listenerCount('error') > 0) tell(() => this.#events.emit('error', error));
+  }
+}
+
+/** A listener that throws is the program's own fault. It is thrown later, so that no lease is left half settled. */
+function tell(emit: () => void): void {
+  try {
+    emit();
+  } catch (error) {
+    process.nextTick(() => {
+      throw error;
+    });
+  }
+}

@@ -1,0 +1,139 @@
+import type { EventEmitter } from 'node:events';
+import { onAbort } from '../core/abort.ts';
+import { sleep, within } from '../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import type { StopOptions } from '../core/options.ts';
+import type { WorkerEvents } from '../core/types.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import { notFound } from '../storage/queue-metadata.ts';
+import type { Stores } from '../storage/stores.ts';
+import type { ConsumedQueue } from './consumer.ts';
+import type { WorkerParts } from './execution.ts';
+import type { HandlerAdapter } from './handler.ts';
+import { appear } from './presence.ts';
+import { ConsumerSession } from './session.ts';
+import { Slots } from './slots.ts';
+import { TIMING } from './timing.ts';
+import { WorkerReporter } from './worker-events.ts';
+import { WorkerSession } from './worker-session.ts';
+
+/** A queue's name, and the way to the queue that has it. */
+export interface QueueSource {
+  name: string;
+  stores: Stores;
+  open(): Promise<ConsumedQueue>;
+}
+
+/** What makes a worker a drain: it claims only while there is time, and hears when it has run out of work. */
+export interface DrainControl {
+  /** Whether it stays long enough, when idle, to join the idle lists. */
+  readonly waits: boolean;
+  /** Whether there is still time for a handler. */
+  hasTime(queue: QueueMetadata): boolean;
+  onHandled(tookMs: number): void;
+  /** Nothing is running, and nothing could be claimed. */
+  onIdle(): void;
+}
+
+export interface WorkerOptions {
+  handler: HandlerAdapter;
+  concurrency: number;
+  events: EventEmitter<WorkerEvents>;
+  drain?: DrainControl;
+}
+
+/** Keeps a worker going from one ZooKeeper session to the next, until it is stopped or its queue is gone. */
+export class WorkerLoop implements WorkerParts {
+  readonly handler: HandlerAdapter;
+  readonly slots: Slots;
+  readonly reporter: WorkerReporter;
+  readonly waits: boolean;
+  /** Resolves when the worker has left nothing behind, with the error that stopped it if one did. */
+  readonly done: Promise<BucketlineError | undefined>;
+  consumed: ConsumedQueue | undefined;
+  readonly #source: QueueSource;
+  readonly #drain: DrainControl | undefined;
+  readonly #stopping = new AbortController();
+  #session: WorkerSession | undefined;
+  #fatal: BucketlineError | undefined;
+
+  constructor(source: QueueSource, { handler, concurrency, events, drain }: WorkerOptions) {
+    this.handler = handler;
+    this.slots = new Slots(concurrency);
+    this.reporter = new WorkerReporter(source.name, source.stores.logger, events);
+    this.waits = drain?.waits ?? true;
+    this.#source = source;
+    this.#drain = drain;
+    this.done = this.#run();
+  }
+
+  /** A worker that could not get a session counts as idle, so that a drain ends and reports the error. */
+  get idle(): boolean {
+    return this.#session?.consumer.idle ?? true;
+  }
+
+  /** Lets running handlers finish, within the options' limits, and hands back the rest. */
+  async stop({ timeoutMs, signal }: StopOptions = {}): Promise<void> {
+    this.#stopping.abort();
+    this.#session?.windDown();
+    const abort = (): void => {
+      this.#session?.abort(new BucketlineError('LEASE_LOST', 'The worker is stopping, and hands the message back.'));
+    };
+    const timer = timeoutMs === undefined ? undefined : setTimeout(abort, timeoutMs);
+    using _ = onAbort(signal, abort);
+    await this.done;
+    clearTimeout(timer);
+  }
+
+  accepting(): boolean {
+    const { signal } = this.#stopping;
+    if (!signal.aborted && this.consumed && this.#drain?.hasTime(this.consumed.queue) === false) void this.stop();
+    return !signal.aborted;
+  }
+
+  onHandled(tookMs: number): void {
+    this.#drain?.onHandled(tookMs);
+  }
+
+  onIdle(): void {
+    this.#drain?.onIdle();
+  }
+
+  onError(cause: unknown): void {
+    if (this.#fatal) return;
+    const deleted = this.consumed?.queue.deleted;
+    const error = deleted ? notFound(this.#source.name) : cause instanceof Error ? cause : new Error(messageOf(cause));
+    // Before the worker has begun, anything but an outage is a mistake in its set-up, which no waiting mends.
+    const mistake = !this.consumed && !hasCode(error, 'UNAVAILABLE');
+    if (error instanceof BucketlineError && (mistake || deleted || error.code === 'UNSUPPORTED_FORMAT')) {
+      this.#fatal = error;
+      void this.stop();
+    }
+    this.reporter.error(error, mistake);
+  }
+
+  async #run(): Promise<BucketlineError | undefined> {
+    const { signal } = this.#stopping;
+    const { zookeeper, timeoutMs } = this.#source.stores;
+    for (let lostSession = false; !signal.aborted; ) {
+      try {
+        this.consumed ??= await this.#source.open();
+        const { queue } = this.consumed;
+        const live = await zookeeper.session(within(timeoutMs, signal));
+        const session = new ConsumerSession(queue, live, await appear(queue, live), lostSession);
+        this.#session = new WorkerSession(this.consumed, session, this);
+        await this.#session.run();
+        lostSession = true;
+        if (queue.deleted) this.onError(undefined);
+      } catch (error) {
+        // A session that ends just as the worker joins it is no fault, since there will be another.
+        if (signal.aborted || hasCode(error, 'LEASE_LOST')) continue;
+        this.#session = undefined;
+        this.onError(error);
+        this.onIdle();
+        await sleep(TIMING.retryMs, signal);
+      }
+    }
+    return this.#fatal;
+  }
+}

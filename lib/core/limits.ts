@@ -1,0 +1,42 @@
+const KIB = 1024;
+const MIB = 1024 * KIB;
+export const MINUTE_MS = 60_000;
+export const HOUR_MS = 60 * MINUTE_MS;
+export const DAY_MS = 24 * HOUR_MS;
+
+/** The longest delay that `setTimeout` takes. */
+export const MAX_TIMER_MS = 2 ** 31 - 1;
+
+/** Every bound that a user can meet. docs/limits.md explains each. */
+export const LIMITS = {
+  queues: 4000,
+  partitions: 64,
+  bodyBytes: 5 * 1024 * MIB,
+  groupBytes: 256,
+  keyBytes: 512,
+  attributes: 32,
+  attributeBytes: 4 * KIB,
+  delayMs: 366 * DAY_MS,
+  concurrency: 1000,
+  batchMessages: 1000,
+  leaseMessages: 100,
+  leaseMs: 12 * HOUR_MS,
+  /** A body above this gets an S3 object of its own. */
+  sharedBodyBytes: 512 * KIB,
+  /** Up to this, which covers all that HTTP takes, a body is stored within the call's deadline or not at all. */
+  promptBodyBytes: 5 * MIB,
+  segmentBytes: 2 * MIB,
+  segmentMessages: 1000,
+  /** Of a partition: the groups that are running, retrying or blocked. */
+  activeGroups: 3000,
+  /** Of a partition: those, and their other priorities that have messages waiting. */
+  backlogs: 22_000,
+  keyShards: 256,
+  keysPerShard: 4000,
+  /** Of a partition and priority. One timer serves all the delayed messages of a segment. */
+  timers: 50_000,
+  deadLetterShards: 16,
+  deadLettersPerShard: 2000,
+  uploads: 4000,
+  errorChars: 300,
+} as const;

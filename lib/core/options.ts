@@ -1,0 +1,134 @@
+import * as z from 'zod';
+import { LIMITS, MAX_TIMER_MS } from './limits.ts';
+
+// What an enqueue does not use is `lazy`, here and wherever `Line` imports a schema: making them all slows a cold start.
+
+/** Text that survives UTF-8, which half a surrogate pair would not. */
+export function text(minBytes: number, maxBytes: number): z.ZodString {
+  const rule = `must be Unicode text of ${minBytes} to ${maxBytes} bytes`;
+  return z.string().refine((value) => {
+    return value.length >= minBytes && Buffer.byteLength(value) <= maxBytes && !/\p{Cs}/u.test(value);
+  }, rule);
+}
+
+const attributes = z
+  .record(text(1, 128), text(0, LIMITS.attributeBytes), {
+    error: (issue) => (issue.code === 'invalid_key' ? 'a name must be Unicode text of 1 to 128 bytes' : undefined),
+  })
+  .refine((all) => Object.keys(all).length <= LIMITS.attributes, `there may be at most ${LIMITS.attributes}`)
+  .refine(
+    (all) => Buffer.byteLength(Object.entries(all).flat().join('')) <= LIMITS.attributeBytes,
+    `names and values may come to at most ${LIMITS.attributeBytes} bytes`,
+  );
+
+export const signal = z.instanceof(AbortSignal);
+/** As long as a timer can wait. */
+export const duration = z.number().min(0).max(MAX_TIMER_MS);
+const leaseMs = z.int().min(1).max(LIMITS.leaseMs);
+
+/** What may be said of one message. The HTTP API takes the same, with `deliverAt` as text. */
+export const messageOptionsSchema = z
+  .strictObject({
+    group: text(1, LIMITS.groupBytes),
+    idempotencyKey: text(1, LIMITS.keyBytes),
+    priority: z.int().min(0).max(9),
+    delayMs: z.number().min(0).max(LIMITS.delayMs),
+    deliverAt: z.date(),
+    attributes,
+    contentType: z.string().regex(/^[!-~][ -~]{0,254}$/, 'must be 1 to 255 printable ASCII characters'),
+    fanIn: z.strictObject({ name: text(1, 256), member: text(1, 256) }),
+  })
+  .partial();
+
+export const enqueueOptionsSchema = messageOptionsSchema.extend({ signal: signal.optional() });
+
+export const consumeOptionsSchema = z.lazy(() =>
+  z.strictObject({ concurrency: z.int().min(1).max(LIMITS.concurrency).default(1) }),
+);
+
+export const consumeBatchOptionsSchema = z.lazy(() =>
+  consumeOptionsSchema.unwrap().extend({
+    maxMessages: z.int().min(1).max(LIMITS.batchMessages).default(10),
+  }),
+);
+
+export const drainOptionsSchema = z.lazy(() =>
+  consumeOptionsSchema.unwrap().extend({
+    idleMs: z.union([duration, z.literal(Infinity)]).default(0),
+    /** A `Date`, or milliseconds since 1970. */
+    deadline: z
+      .union([z.date(), z.number().min(1e12, 'must be a point in time, such as Date.now() + 30_000')])
+      .optional(),
+    /** Nothing is claimed with less time than this left. By default, a quarter more than the slowest handler so far. */
+    handlerBudgetMs: duration.optional(),
+    signal: signal.optional(),
+  }),
+);
+
+export const drainBatchOptionsSchema = z.lazy(() =>
+  drainOptionsSchema.unwrap().extend(consumeBatchOptionsSchema.unwrap().shape),
+);
+
+/** When to stop waiting for running handlers, abort them, and hand their messages back. */
+export const stopOptionsSchema = z.lazy(() => z.strictObject({ timeoutMs: duration, signal }).partial());
+
+export const leaseOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    maxMessages: z.int().min(1).max(LIMITS.leaseMessages).default(1),
+    waitMs: duration.default(0),
+    leaseMs: leaseMs.default(30_000),
+    signal: signal.optional(),
+  }),
+);
+
+/** `result` is for the fan-in that the message names. */
+export const ackOptionsSchema = z.lazy(() => z.strictObject({ result: z.unknown().optional() }));
+
+export const extendOptionsSchema = z.lazy(() => z.strictObject({ leaseMs: leaseMs.default(30_000) }));
+
+export const failOptionsSchema = z.lazy(() =>
+  z
+    .strictObject({ error: z.string(), permanent: z.boolean(), retryAfterMs: z.number().min(0).max(LIMITS.delayMs) })
+    .partial(),
+);
+
+export const uploadOptionsSchema = z.lazy(() => z.strictObject({ size: z.int().min(0) }));
+
+export const peekOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    limit: z.int().min(1).default(10),
+    group: text(1, LIMITS.groupBytes).optional(),
+    /** The `cursor` of the last item of an earlier listing. */
+    after: z.string().max(200).optional(),
+  }),
+);
+
+export const listOptionsSchema = z.lazy(() => z.strictObject({ after: z.string().max(200).optional() }));
+
+export const replayOptionsSchema = z.lazy(() =>
+  z
+    .strictObject({
+      since: z.date(),
+      until: z.date(),
+      group: text(1, LIMITS.groupBytes),
+      signal,
+      onProgress: z.custom<(replayed: number) => void>((value) => typeof value === 'function', 'must be a function'),
+    })
+    .partial(),
+);
+
+export type MessageOptions = z.input<typeof messageOptionsSchema>;
+export type EnqueueOptions = z.input<typeof enqueueOptionsSchema>;
+export type ConsumeOptions = z.input<typeof consumeOptionsSchema>;
+export type ConsumeBatchOptions = z.input<typeof consumeBatchOptionsSchema>;
+export type DrainOptions = z.input<typeof drainOptionsSchema>;
+export type DrainBatchOptions = z.input<typeof drainBatchOptionsSchema>;
+export type StopOptions = z.input<typeof stopOptionsSchema>;
+export type LeaseOptions = z.input<typeof leaseOptionsSchema>;
+export type AckOptions = z.input<typeof ackOptionsSchema>;
+export type ExtendOptions = z.input<typeof extendOptionsSchema>;
+export type FailOptions = z.input<typeof failOptionsSchema>;
+export type UploadOptions = z.input<typeof uploadOptionsSchema>;
+export type PeekOptions = z.input<typeof peekOptionsSchema>;
+export type ListOptions = z.input<typeof listOptionsSchema>;
+export type ReplayOptions = z.input<typeof replayOptionsSchema>;

@@ -1,0 +1,60 @@
+import middy from '@middy/core';
+import type { Stats, SweepResult } from '../core/types.ts';
+import { eachQueue } from '../library/each-queue.ts';
+import type { Line } from '../library/line.ts';
+import type { Queue } from '../library/queue.ts';
+import type { Runtime } from '../library/runtime.ts';
+import { deadlineOf } from '../push/timing.ts';
+import { inLambda } from './runtime.ts';
+
+interface Figures extends Pick<Stats, 'blockedGroups' | 'dead' | 'oldestAgeMs'> {
+  queue: string;
+}
+
+/** The sweep function: one pass of housekeeping. In Lambda it also reports the figures behind the alarms. */
+export function sweepHandler(runtime: Runtime): middy.MiddyfiedHandler<unknown, SweepResult> {
+  return middy<unknown, SweepResult>({ timeoutEarlyInMillis: 0 }).handler(async (_event, context) => {
+    const deadline = deadlineOf(context, Date.now());
+    const { line } = await runtime.connection();
+    // Neither may be kept from its work by the other's failure.
+    const sweeping = line.sweep({ deadline });
+    const reporting = inLambda(runtime) && report(line, context.functionName);
+    await Promise.allSettled([sweeping, reporting]);
+    await reporting;
+    return sweeping;
+  });
+}
+
+async function report(line: Line, functionName: string): Promise<void> {
+  const names = (await line.listQueues()).map(({ name }) => name);
+  const read = async (queue: Queue): Promise<Figures> => ({ queue: queue.name, ...(await queue.stats()) });
+  const all: Figures[] = [];
+  for await (const figures of eachQueue(line, names, read)) all.push(figures);
+  // Not through the logger: CloudWatch must get this line whatever is done to the logs' level or form.
+  process.stdout.write(`${JSON.stringify(embeddedMetrics(all, functionName, Date.now()))}\n`);
+}
+
+/**
+ * A log line in CloudWatch's embedded metric format. Each metric is paid for, so they cover the whole deployment, and
+ * the queues behind them are named in plain fields.
+ */
+export function embeddedMetrics(all: Figures[], functionName: string, now: number): object {
+  const [oldest] = all.toSorted((a, b) => b.oldestAgeMs - a.oldestAgeMs);
+  const blocked = all.filter(({ blockedGroups }) => blockedGroups > 0);
+  const dead = all.filter((figures) => figures.dead > 0);
+  const Metrics = [
+    { Name: 'BlockedGroups', Unit: 'Count' },
+    { Name: 'DeadLetters', Unit: 'Count' },
+    { Name: 'OldestMessageAge', Unit: 'Seconds' },
+  ];
+  return {
+    _aws: { Timestamp: now, CloudWatchMetrics: [{ Namespace: 'bucketline', Dimensions: [['FunctionName']], Metrics }] },
+    FunctionName: functionName,
+    BlockedGroups: blocked.reduce((sum, figures) => sum + figures.blockedGroups, 0),
+    DeadLetters: dead.reduce((sum, figures) => sum + figures.dead, 0),
+    OldestMessageAge: Math.floor((oldest?.oldestAgeMs ?? 0) / 1000),
+    oldestQueue: oldest?.oldestAgeMs ? oldest.queue : undefined,
+    blockedQueues: blocked.slice(0, 20).map(({ queue }) => queue),
+    deadLetterQueues: dead.slice(0, 20).map(({ queue }) => queue),
+  };
+}

@@ -1,0 +1,295 @@
+import { LIMITS } from '../core/limits.ts';
+import {
+  backlogName,
+  type Change,
+  frontierOf,
+  type GroupBacklog,
+  isSolo,
+  type Lease,
+  type Ledger,
+  newBacklog,
+  type Policy,
+  PRIORITIES,
+  STRICT_GROUP,
+  soloGroup,
+} from './ledger.ts';
+
+// The rule that decides which messages may run, and leases them.
+
+/** What a consumer has room for. */
+export interface Demand {
+  /** Handler calls, and messages for each. */
+  batches: number;
+  size: number;
+  /** How many of the batches may be a suspect. */
+  suspects: number;
+  terms(): Pick<Lease, 'owner' | 'deadline' | 'pulled'>;
+}
+
+/** What is known of the logs. */
+export interface LogView {
+  /** By priority, the offset that the next message will get. */
+  ends: number[];
+  /** Asked only in a `group` queue. `null` if the group can no longer be learnt, `undefined` if it is not loaded. */
+  groupAt(priority: number, offset: number): string | null | undefined;
+}
+
+export interface Position {
+  priority: number;
+  offset: number;
+}
+
+/** Some messages of one group and priority, in order. */
+export interface Part {
+  group: string;
+  priority: number;
+  offsets: number[];
+  /** Of the first. */
+  attempt: number;
+}
+
+/** The messages for one call of a handler. */
+export interface Claim {
+  owner: string;
+  token: number;
+  deadline: number;
+  suspect: boolean;
+  parts: Part[];
+}
+
+export interface Claimed {
+  claims: Claim[];
+  /** Where a group has to be loaded before more can be claimed. */
+  loads: Position[];
+  /** It stopped looking, for want of room or time, where there may have been more. */
+  more: boolean;
+}
+
+/** How many messages one change may look at, and how many places it may ask to have loaded. */
+const SCAN_PER_CHANGE = 200_000;
+const LOADS_PER_CHANGE = 8;
+
+/** Leases what may run now: highest priority first, and within one the backlog that reaches furthest back. */
+export function claim(change: Change, demand: Demand, view: LogView, policy: Policy, now: number): Claimed {
+  const search = new Search(change, demand, view, policy, now);
+  for (let priority = PRIORITIES - 1; priority >= 0; priority--) {
+    search.amongBacklogs(priority);
+    // A group's unseen message of a higher priority must not be passed by a lower one.
+    if (!search.atFrontier(priority)) break;
+  }
+  return search.result;
+}
+
+/** Whether the ledger has no room for another group to start. */
+export function isFull(backlogs: GroupBacklog[]): boolean {
+  return backlogs.length >= LIMITS.backlogs || backlogs.filter(isActive).length >= LIMITS.activeGroups;
+}
+
+/** Each of these has, or may come to have, a lease and a failure stored. Counting them reserves the room. */
+function isActive({ failed, attempts, suspects, gap }: GroupBacklog): boolean {
+  return failed || attempts + suspects > 0 || gap !== undefined;
+}
+
+class Search {
+  readonly result: Claimed;
+  readonly #change: Change;
+  readonly #builder: ClaimBuilder;
+  readonly #view: LogView;
+  readonly #ordering: Policy['ordering'];
+  readonly #now: number;
+  readonly #backlogs: Map<string, GroupBacklog>;
+  /** For each group, the priority whose turn it is: its highest that backlogs, or none while it is leased. */
+  readonly #turns = new Map<string, number>();
+  #active: number;
+  #scanned = 0;
+
+  constructor(change: Change, demand: Demand, view: LogView, { ordering }: Policy, now: number) {
+    const { backlogs } = change.ledger;
+    this.#change = change;
+    this.#builder = new ClaimBuilder(change.ledger, demand, now);
+    this.result = { claims: this.#builder.claims, loads: [], more: false };
+    this.#view = view;
+    this.#ordering = ordering;
+    this.#now = now;
+    this.#backlogs = new Map(ordering === 'none' ? [] : backlogs.map((backlog) => [backlogName(backlog), backlog]));
+    this.#active = backlogs.filter(isActive).length;
+    for (const backlog of backlogs) this.#noteTurn(backlog);
+  }
+
+  amongBacklogs(priority: number): void {
+    const ready = this.#change.ledger.backlogs.filter(
+      (backlog) => backlog.priority === priority && this.#mayRun(backlog),
+    );
+    for (const backlog of ready.sort((a, b) => a.first - b.first)) {
+      if (this.#builder.room === 0) this.result.more = true;
+      else if (isActive(backlog) || this.#active < LIMITS.activeGroups) this.#take(backlog);
+    }
+  }
+
+  /** Gives false if it had to stop for something that will pass. */
+  atFrontier(priority: number): boolean {
+    const { ledger } = this.#change;
+    const end = this.#view.ends[priority] ?? 0;
+    for (let offset = frontierOf(ledger, priority); offset < end; offset++) {
+      if (this.#builder.room === 0) {
+        this.result.more ||= this.#ordering !== 'strict';
+        return false;
+      }
+      const group = this.#groupAt(priority, offset);
+      if (group === undefined) return false;
+      if (!this.#admit(group ?? soloGroup(priority, offset), priority, offset)) return true;
+      ledger.frontiers[priority] = offset + 1;
+      this.#change.changed = true;
+    }
+    return true;
+  }
+
+  /** Puts the message at the frontier into its group's backlog, and leases it if it may run. */
+  #admit(group: string, priority: number, offset: number): boolean {
+    const { backlogs } = this.#change.ledger;
+    const existing = this.#ordering === 'none' ? undefined : this.#backlogs.get(backlogName({ group, priority }));
+    if (existing) {
+      // Behind the one group of a strict queue there is nothing else to find.
+      if (!this.#builder.grow(existing, offset) && this.#ordering === 'strict') return false;
+      existing.last = offset;
+      existing.count++;
+      return true;
+    }
+    const backlog = newBacklog(group, priority, offset);
+    const runs = (this.#turns.get(group) ?? priority) <= priority;
+    if (backlogs.length >= LIMITS.backlogs || (runs && this.#active >= LIMITS.activeGroups)) return false;
+    backlogs.push(backlog);
+    if (this.#ordering !== 'none') this.#backlogs.set(backlogName(backlog), backlog);
+    if (runs) this.#lease(backlog, [offset]);
+    return true;
+  }
+
+  /** Finds a backlog's first messages among those of other groups, and leases them. */
+  #take(backlog: GroupBacklog): void {
+    const offsets: number[] = [];
+    const wanted = this.#builder.roomFor(backlog);
+    // No lease reaches over a gap, so another purge never needs a second one.
+    const last = backlog.gap ? backlog.gap.from - 1 : backlog.last;
+    let offset = backlog.first;
+    for (; offset <= last && offsets.length < wanted; offset++) {
+      const known = offset === last || (offset === backlog.first && backlog.attempts > 0);
+      const group = known ? backlog.group : this.#groupAt(backlog.priority, offset);
+      if (group === undefined) break;
+      // A message whose group is lost may be this group's. Failing it twice is better than passing it unseen.
+      if (group === backlog.group || group === null) offsets.push(offset);
+    }
+    const first = offsets[0] ?? offset;
+    this.#change.changed ||= first !== backlog.first;
+    backlog.first = first;
+    if (offsets.length > 0) this.#lease(backlog, offsets);
+  }
+
+  #lease(backlog: GroupBacklog, offsets: number[]): void {
+    if (!isActive(backlog)) this.#active++;
+    this.#builder.lease(backlog, offsets);
+    // No other backlog can have the group of a message that is on its own.
+    if (!isSolo(backlog)) this.#noteTurn(backlog);
+    this.#change.changed = true;
+  }
+
+  #mayRun(backlog: GroupBacklog): boolean {
+    return (
+      backlog.state === 'ready' && backlog.retryAt <= this.#now && this.#turns.get(backlog.group) === backlog.priority
+    );
+  }
+
+  #noteTurn({ group, priority, lease }: GroupBacklog): void {
+    this.#turns.set(group, Math.max(lease ? Infinity : priority, this.#turns.get(group) ?? 0));
+  }
+
+  #groupAt(priority: number, offset: number): string | null | undefined {
+    if (this.#ordering !== 'group') return this.#ordering === 'strict' ? STRICT_GROUP : null;
+    if (this.#scanned++ >= SCAN_PER_CHANGE) {
+      this.result.more = true;
+      return undefined;
+    }
+    const group = this.#view.groupAt(priority, offset);
+    const { loads } = this.result;
+    if (group === undefined && loads.length < LOADS_PER_CHANGE) loads.push({ priority, offset });
+    return group;
+  }
+}
+
+interface Batch {
+  claim: Claim;
+  terms: ReturnType<Demand['terms']>;
+  room: number;
+}
+
+/** Packs the messages that a search finds into as many claims as a consumer has room for, and writes their leases. */
+class ClaimBuilder {
+  readonly claims: Claim[] = [];
+  readonly #ledger: Ledger;
+  readonly #demand: Demand;
+  readonly #now: number;
+  /** Leases made here that reach the end of their backlog, and so can take the group's next message too. */
+  readonly #growing = new Map<GroupBacklog, { batch: Batch; part: Part }>();
+  #filling: Batch | undefined;
+  #suspects = 0;
+
+  constructor(ledger: Ledger, demand: Demand, now: number) {
+    this.#ledger = ledger;
+    this.#demand = demand;
+    this.#now = now;
+  }
+
+  /** How many messages the batch being filled, or else the next one, can take. */
+  get room(): number {
+    return this.#filling?.room || (this.claims.length < this.#demand.batches ? this.#demand.size : 0);
+  }
+
+  /** A suspect has a batch to itself. */
+  roomFor(backlog: GroupBacklog): number {
+    if (backlog.suspects === 0) return this.room;
+    return this.#suspects < this.#demand.suspects && this.claims.length < this.#demand.batches ? 1 : 0;
+  }
+
+  /** `offsets` are the backlog's first messages, and no more than `roomFor` allows. */
+  lease(backlog: GroupBacklog, offsets: number[]): void {
+    const suspect = backlog.suspects > 0;
+    const batch = suspect || !this.#filling?.room ? this.#open(suspect) : this.#filling;
+    const last = offsets.at(-1) ?? backlog.first;
+    backlog.attempts++;
+    backlog.retryAt = 0;
+    const { owner, deadline, pulled } = batch.terms;
+    backlog.lease = {
+      owner,
+      token: batch.claim.token,
+      count: offsets.length,
+      last,
+      since: this.#now,
+      deadline,
+      pulled,
+    };
+    const part = { group: backlog.group, priority: backlog.priority, offsets, attempt: backlog.attempts };
+    batch.claim.parts.push(part);
+    batch.room -= offsets.length;
+    if (last === backlog.last && !backlog.gap && batch.room > 0) this.#growing.set(backlog, { batch, part });
+  }
+
+  /** Adds the group's next message to a lease that was just made. Gives whether it could. */
+  grow(backlog: GroupBacklog, offset: number): boolean {
+    const growing = this.#growing.get(backlog);
+    if (!growing?.batch.room || !backlog.lease) return false;
+    growing.part.offsets.push(offset);
+    growing.batch.room--;
+    backlog.lease.count++;
+    backlog.lease.last = offset;
+    return true;
+  }
+
+  #open(suspect: boolean): Batch {
+    const terms = this.#demand.terms();
+    const claim = { owner: terms.owner, deadline: terms.deadline, token: ++this.#ledger.token, suspect, parts: [] };
+    const batch = { claim, terms, room: suspect ? 1 : this.#demand.size };
+    this.claims.push(claim);
+    if (suspect) this.#suspects++;
+    else this.#filling = batch;
+    return batch;
+  }
+}

@@ -1,0 +1,25 @@
+import { Coordination } from '../coordination/index.ts';
+import type { ConnectOptions, Stores } from '../storage/stores.ts';
+import { openStores } from '../storage/stores.ts';
+import { Line } from './line.ts';
+import { QueueRegistry } from './queue-registry.ts';
+/** A `Line` with what it is built on, for the services that also keep records of their own, such as tokens. */
+export interface Connection {
+  line: Line;
+  stores: Stores;
+  queues: QueueRegistry;
+}
+
+/** Opens a connection, with what the options leave out taken from the environment. It changes nothing in the stores. */
+export async function connect(options: ConnectOptions = {}): Promise<Line> {
+  return (await openConnection(options)).line;
+}
+
+/** @internal */
+export async function openConnection(options: ConnectOptions = {}): Promise<Connection> {
+  const stores = await openStores(options);
+  // A message that ends arrives at its fan-in, and a fan-in that fills enqueues a message, so each needs the other.
+  const queues: QueueRegistry = new QueueRegistry(stores, (...arrival) => coordination.arrive(...arrival));
+  const coordination = new Coordination(stores, queues);
+  return { line: new Line(stores, queues, coordination), stores, queues };
+}

@@ -1,0 +1,132 @@
+import type { ConsumedQueue } from '../consumer/consumer.ts';
+import type { Arrive } from '../consumer/endings.ts';
+import { Endings } from '../consumer/endings.ts';
+import { onAbort } from '../core/abort.ts';
+import type { Deadline } from '../core/deadline.ts';
+import { sleep, within } from '../core/deadline.ts';
+import { hasCode } from '../core/errors.ts';
+import type { MessageOptions, StopOptions } from '../core/options.ts';
+import type { Settings } from '../core/settings.ts';
+import type { Body, Enqueued } from '../core/types.ts';
+import { partitionsOf } from '../ledger/partition.ts';
+import { draftOf } from '../producer/draft.ts';
+import { Producer } from '../producer/producer.ts';
+import { DeadLetters } from '../storage/dead-letters.ts';
+import { Objects } from '../storage/objects.ts';
+import { QueueMetadata } from '../storage/queue-metadata.ts';
+import { SegmentCache } from '../storage/segment-cache.ts';
+import type { Stores } from '../storage/stores.ts';
+import type { Refused } from '../zookeeper/commit-markers.ts';
+import type { Op } from '../zookeeper/index.ts';
+
+/** The parts of one queue, as one connection has them. `Queue` hands each call the ones that it needs. */
+export interface QueueParts extends ConsumedQueue {
+  objects: Objects;
+  deadLetters: DeadLetters;
+  producer: Producer;
+}
+
+/** A look-up of a name, and the calls that wait for it, each under its number. */
+interface Opening {
+  parts?: QueueParts;
+  waiting: { call: number; resolve(parts: QueueParts): void; reject(error: unknown): void }[];
+}
+
+/** The queues that one connection has open, by name. All calls for a name share one producer, one cache and so on. */
+export class QueueRegistry {
+  readonly #stores: Stores;
+  readonly #arrive: Arrive;
+  readonly #cache = new SegmentCache();
+  readonly #openings = new Map<string, Opening>();
+  #calls = 0;
+  #running = 0;
+  #onSettled: (() => void) | undefined;
+
+  constructor(stores: Stores, arrive: Arrive) {
+    this.#stores = stores;
+    this.#arrive = arrive;
+  }
+
+  partsOf(queue: QueueMetadata): QueueParts {
+    const objects = new Objects(queue);
+    const deadLetters = new DeadLetters(queue, objects);
+    const partitions = partitionsOf(queue, objects, this.#cache);
+    const endings = new Endings(queue, objects, deadLetters, this.#arrive);
+    return { queue, objects, deadLetters, partitions, endings, producer: new Producer(queue, partitions, objects) };
+  }
+
+  /** Calls start in their order. One that finds its queue deleted runs again on the queue that now has the name. */
+  async use<T>(name: string, work: (parts: QueueParts) => Promise<T>): Promise<T> {
+    const call = this.#calls++;
+    this.#running++;
+    try {
+      for (;;) {
+        const opening = this.#openings.get(name) ?? this.#open(name);
+        const parts = await (opening.parts ??
+          new Promise<QueueParts>((resolve, reject) => opening.waiting.push({ call, resolve, reject })));
+        try {
+          if (!parts.queue.deleted) return await work(parts);
+        } catch (error) {
+          if (!parts.queue.deleted || !hasCode(error, 'NOT_FOUND')) throw error;
+        }
+        if (this.#openings.get(name) === opening) this.forget(name);
+      }
+    } finally {
+      if (--this.#running === 0) this.#onSettled?.();
+    }
+  }
+
+  /** The queue with its present settings. Reads that follow see every write that came before this call. */
+  current(name: string): Promise<QueueParts> {
+    return this.use(name, async (parts) => {
+      await parts.queue.reload({ ...parts.queue.deadline(), fresh: true });
+      return parts;
+    });
+  }
+
+  async settingsOf(name: string): Promise<Settings> {
+    return (await this.current(name)).queue.settings;
+  }
+
+  enqueueWith(
+    name: string,
+    body: Body,
+    options: MessageOptions,
+    ops: Op[],
+    deadline: Deadline,
+  ): Promise<Enqueued | Refused> {
+    const draft = draftOf(body, options);
+    return this.use(name, ({ producer }) => producer.enqueueWith(draft, ops, deadline));
+  }
+
+  forget(name: string): void {
+    this.#openings.delete(name);
+  }
+
+  /** Waits, within the limits given, until no enqueue or other call is under way. */
+  async settled({ timeoutMs = this.#stores.timeoutMs, signal }: StopOptions): Promise<void> {
+    if (this.#running === 0) return;
+    const done = new AbortController();
+    this.#onSettled = () => done.abort();
+    using _ = onAbort(signal, this.#onSettled);
+    await sleep(timeoutMs, done.signal);
+  }
+
+  #open(name: string): Opening {
+    const opening: Opening = { waiting: [] };
+    this.#openings.set(name, opening);
+    QueueMetadata.open(this.#stores, name, within(this.#stores.timeoutMs)).then(
+      (queue) => {
+        const parts = this.partsOf(queue);
+        opening.parts = parts;
+        // Calls that come back from a deleted queue join the list in any order.
+        for (const { resolve } of opening.waiting.splice(0).sort((a, b) => a.call - b.call)) resolve(parts);
+      },
+      (error: unknown) => {
+        if (this.#openings.get(name) === opening) this.forget(name);
+        for (const { reject } of opening.waiting) reject(error);
+      },
+    );
+    return opening;
+  }
+}

@@ -1,0 +1,258 @@
+import * as z from 'zod';
+import { discard, listDeadLetters, redrive } from '../admin/dead-letters.ts';
+import type { Diagnosis, Timeline } from '../admin/diagnosis.ts';
+import { blocked, release, retry, skip } from '../admin/failures.ts';
+import { peek } from '../admin/peek.ts';
+import { purge } from '../admin/purge.ts';
+import { infoOf } from '../admin/queues.ts';
+import { replay } from '../admin/replay.ts';
+import { nextDueMs, stats, survey } from '../admin/stats.ts';
+import { timeline } from '../admin/timeline.ts';
+import { type WhyOptions, why, whyOptionsSchema } from '../admin/why/index.ts';
+import { batchHandler, singleHandler } from '../consumer/handler.ts';
+import { listWorkers, type WorkerInfo } from '../consumer/presence.ts';
+import { lease } from '../consumer/pull.ts';
+import { ackLease, extendLease, failLease } from '../consumer/pulled-lease.ts';
+import type { Worker } from '../consumer/worker.ts';
+import { parseInput } from '../core/input.ts';
+import { type Listing, listing } from '../core/listing.ts';
+import * as schemas from '../core/options.ts';
+import { differences, type Settings, type SettingsInput, withChanges } from '../core/settings.ts';
+import type * as types from '../core/types.ts';
+import { draftOf, draftsOf, uploadDraft } from '../producer/draft.ts';
+import { type QueueEvent, readHistory, recordEvent } from '../storage/history.ts';
+import type { QueueParts, QueueRegistry } from './queue-registry.ts';
+import type { WorkerRegistry } from './worker-registry.ts';
+
+const idSchema = z.string().min(1).max(100);
+
+/**
+ * A queue, by name. Making one costs nothing, and it looks for the queue on first use. The calls that look at it or mend
+ * it see every write that came before them.
+ */
+export class Queue {
+  readonly name: string;
+  /** It came from the `createQueue` call that made the queue. */
+  readonly created: boolean;
+  readonly #queues: QueueRegistry;
+  readonly #workers: WorkerRegistry;
+
+  /** @internal */
+  constructor(name: string, queues: QueueRegistry, workers: WorkerRegistry, created = false) {
+    this.name = name;
+    this.created = created;
+    this.#queues = queues;
+    this.#workers = workers;
+  }
+
+  /** Resolves once both stores have the message. Calls keep their order even when they are not awaited. */
+  async enqueue(body: types.Body, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
+    const draft = draftOf(body, options);
+    return this.#use(({ producer }) => producer.enqueue(draft));
+  }
+
+  /** Any number of messages, in order. If only some are stored, it throws a `BatchError` that says which. */
+  async enqueueBatch(messages: types.BatchMessage[]): Promise<types.Enqueued[]> {
+    const drafts = draftsOf(messages);
+    return this.#use(({ producer }) => producer.enqueueBatch(drafts));
+  }
+
+  /** A presigned PUT, for a body that should not pass through this process. `enqueueUpload` makes it a message. */
+  async createUpload(options: schemas.UploadOptions): Promise<types.Upload> {
+    const { size } = parseInput(schemas.uploadOptionsSchema, options, 'upload option');
+    return this.#use(({ producer }) => producer.createUpload(size));
+  }
+
+  async enqueueUpload(upload: string, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
+    const draft = uploadDraft(upload, options);
+    return this.#use(({ producer }) => producer.enqueue(draft));
+  }
+
+  /** Return to finish a message, and throw to have it retried. */
+  consume(handler: types.Handler, options: schemas.ConsumeOptions = {}): Worker {
+    const { concurrency } = parseInput(schemas.consumeOptionsSchema, options, 'consume option');
+    return this.#workers.consume(this.name, singleHandler(handler), concurrency);
+  }
+
+  /** Return nothing to finish the batch, or `{ failed }`. What follows a failed message in its group comes again. */
+  consumeBatch(handler: types.BatchHandler, options: schemas.ConsumeBatchOptions = {}): Worker {
+    const { concurrency, maxMessages } = parseInput(schemas.consumeBatchOptionsSchema, options, 'consume option');
+    return this.#workers.consume(this.name, batchHandler(handler, maxMessages), concurrency);
+  }
+
+  /** Works until nothing can be claimed for `idleMs`, the deadline is near, or the signal is aborted. */
+  async drain(handler: types.Handler, options: schemas.DrainOptions = {}): Promise<types.DrainResult> {
+    const parsed = parseInput(schemas.drainOptionsSchema, options, 'drain option');
+    return this.#workers.drain(this.name, singleHandler(handler), parsed);
+  }
+
+  async drainBatch(handler: types.BatchHandler, options: schemas.DrainBatchOptions = {}): Promise<types.DrainResult> {
+    const parsed = parseInput(schemas.drainBatchOptionsSchema, options, 'drain option');
+    return this.#workers.drain(this.name, batchHandler(handler, parsed.maxMessages), parsed);
+  }
+
+  /** Leases messages, at most one of each group, to a consumer that will `ack` or `fail` them from any process. */
+  async lease(options: schemas.LeaseOptions = {}): Promise<types.LeasedMessage[]> {
+    const parsed = parseInput(schemas.leaseOptionsSchema, options, 'lease option');
+    return lease(await this.#current(), parsed);
+  }
+
+  async ack(lease: string, options: schemas.AckOptions = {}): Promise<void> {
+    const { result } = parseInput(schemas.ackOptionsSchema, options, 'ack option');
+    return this.#use((parts) => ackLease(parts, lease, result));
+  }
+
+  async fail(lease: string, options: schemas.FailOptions = {}): Promise<void> {
+    const parsed = parseInput(schemas.failOptionsSchema, options, 'fail option');
+    return failLease(await this.#current(), lease, parsed);
+  }
+
+  /** Makes a lease last `leaseMs` from now, and gives its new end. */
+  async extend(lease: string, options: schemas.ExtendOptions = {}): Promise<Date> {
+    const { leaseMs } = parseInput(schemas.extendOptionsSchema, options, 'extend option');
+    return this.#use((parts) => extendLease(parts, lease, leaseMs));
+  }
+
+  async info(): Promise<types.QueueInfo> {
+    return infoOf((await this.#current()).queue.record);
+  }
+
+  async stats(): Promise<types.Stats> {
+    const { queue, partitions, deadLetters } = await this.#current();
+    const deadline = queue.deadline();
+    return stats(queue, survey(partitions, deadline), deadLetters, deadline);
+  }
+
+  /** Whether the queue is moving, what holds it up, and the command that mends each cause. */
+  async why(options: WhyOptions = {}): Promise<Diagnosis> {
+    const { hungAfterMs } = parseInput(whyOptionsSchema, options, 'why option');
+    const { queue, partitions, objects } = await this.#current();
+    return why(queue, partitions, objects, hungAfterMs);
+  }
+
+  /** The last 50 takeovers, timeouts and operators' actions, newest first. */
+  async history(): Promise<QueueEvent[]> {
+    const { queue } = await this.#current();
+    return readHistory(queue, queue.deadline());
+  }
+
+  /** The dated buckets, gathered into at most 48 periods, and how far the drain has come. */
+  async timeline(): Promise<Timeline> {
+    const { queue, partitions } = await this.#current();
+    return timeline(partitions, queue.deadline());
+  }
+
+  /** How long until a worker would have work: 0 if it has now, `undefined` if that takes an enqueue or an operator. */
+  async nextDueMs(): Promise<number | undefined> {
+    const { queue, partitions } = await this.#current();
+    return nextDueMs(queue, partitions, queue.deadline());
+  }
+
+  async workers(): Promise<WorkerInfo[]> {
+    const { queue } = await this.#current();
+    return listWorkers(queue, queue.deadline());
+  }
+
+  /** The next unfinished messages, 10 unless `limit` says otherwise. */
+  peek(options: schemas.PeekOptions = {}): Listing<types.PeekedMessage> {
+    return this.#list(({ queue, partitions }) =>
+      peek(queue, partitions, parseInput(schemas.peekOptionsSchema, options, 'peek option')),
+    );
+  }
+
+  /** Changes the settings that are given. Running workers take them up at once. */
+  async update(changes: SettingsInput): Promise<Settings> {
+    const { queue } = await this.#current();
+    const before = queue.settings;
+    await queue.update((record) => ({ ...record, settings: withChanges(record.settings, changes) }), queue.deadline());
+    await recordEvent(queue, 'update', differences(before, queue.settings).join(', '));
+    return infoOf(queue.record).settings;
+  }
+
+  /** Once it resolves, no more messages are handed out. Enqueues go on. */
+  pause(): Promise<void> {
+    return this.#setPaused(true);
+  }
+
+  resume(): Promise<void> {
+    return this.#setPaused(false);
+  }
+
+  /** Removes what is waiting, blocked or delayed, and gives how many. Running messages and dead letters stay. */
+  async purge(): Promise<number> {
+    const { queue, partitions } = await this.#current();
+    return purge(queue, partitions);
+  }
+
+  /** Takes a message from a hung consumer, at no cost in attempts. */
+  async release(id: string): Promise<void> {
+    const { queue, partitions } = await this.#current();
+    return release(queue, partitions, parseId(id));
+  }
+
+  /** The exhausted message at the head of each blocked group. */
+  blocked(options: schemas.ListOptions = {}): Listing<types.BlockedMessage> {
+    return this.#list(({ queue, partitions }) => blocked(queue, partitions, afterOf(options)));
+  }
+
+  /** Has a blocked or failing message, or all of them, tried again now. Gives how many. */
+  async retry(id?: string): Promise<number> {
+    const { queue, partitions } = await this.#current();
+    return retry(queue, partitions, id === undefined ? id : parseId(id));
+  }
+
+  /** Moves a blocked or failing message to the dead letters, so that its group goes on. */
+  async skip(id: string): Promise<void> {
+    return skip(await this.#current(), parseId(id));
+  }
+
+  deadLetters(options: schemas.ListOptions = {}): Listing<types.DeadLetter> {
+    return this.#list(({ queue, deadLetters }) => listDeadLetters(queue, deadLetters, afterOf(options)));
+  }
+
+  /** Puts a dead letter, or all of them, at the end of the queue. Gives how many. */
+  async redrive(id?: string): Promise<number> {
+    const parts = await this.#current();
+    return redrive(parts, parts.partitions, id === undefined ? id : parseId(id));
+  }
+
+  async discard(id: string): Promise<void> {
+    return discard(await this.#current(), parseId(id));
+  }
+
+  /** Enqueues retained, finished messages again, in their order and under new ids. Gives how many. */
+  async replay(options: schemas.ReplayOptions = {}): Promise<number> {
+    const parsed = parseInput(schemas.replayOptionsSchema, options, 'replay option');
+    return replay(await this.#current(), parsed);
+  }
+
+  async #setPaused(paused: boolean): Promise<void> {
+    const { queue } = await this.#current();
+    if (queue.record.paused === paused) return;
+    await queue.update((record) => ({ ...record, paused }), queue.deadline());
+    await recordEvent(queue, paused ? 'pause' : 'resume');
+  }
+
+  #use<T>(work: (parts: QueueParts) => Promise<T>): Promise<T> {
+    return this.#queues.use(this.name, work);
+  }
+
+  #current(): Promise<QueueParts> {
+    return this.#queues.current(this.name);
+  }
+
+  #list<T>(items: (parts: QueueParts) => AsyncIterable<T>): Listing<T> {
+    const current = (): Promise<QueueParts> => this.#current();
+    return listing(async function* () {
+      yield* items(await current());
+    });
+  }
+}
+
+function parseId(id: unknown): string {
+  return parseInput(idSchema, id, 'message id');
+}
+
+function afterOf(options: schemas.ListOptions): string | undefined {
+  return parseInput(schemas.listOptionsSchema, options, 'listing option').after;
+}

@@ -1,0 +1,141 @@
+import * as z from 'zod';
+import type { ConsumedQueue } from '../consumer/consumer.ts';
+import type { FanInQueues } from '../coordination/fan-in/store.ts';
+import { onAbort } from '../core/abort.ts';
+import { within } from '../core/deadline.ts';
+import { hasCode, messageOf } from '../core/errors.ts';
+import { MAX_TIMER_MS } from '../core/limits.ts';
+import { drainOptionsSchema } from '../core/options.ts';
+import type { SweepResult } from '../core/types.ts';
+import { DATA, queuePaths } from '../storage/layout.ts';
+import type { Objects } from '../storage/objects.ts';
+import type { QueueRecord } from '../storage/queue-metadata.ts';
+import { QueueMetadata } from '../storage/queue-metadata.ts';
+import type { Stores } from '../storage/stores.ts';
+import { readRecord, replace } from '../zookeeper/records.ts';
+import { sweepCoordination } from './coordination.ts';
+import { sweepTombstone } from './deleted-queues.ts';
+import type { Duty, Pass } from './duty.ts';
+import { expireKeys } from './expired-keys.ts';
+import { foldBuckets } from './folding.ts';
+import { finishOverdueMoves } from './overdue-moves.ts';
+import { applyRetention } from './retention.ts';
+import { deleteUnownedObjects } from './unowned-objects.ts';
+
+/** What is done for each queue, in this order. Retention comes before folding, which would be wasted on what it deletes. */
+const DUTIES: Duty[] = [finishOverdueMoves, applyRetention, foldBuckets, expireKeys, deleteUnownedObjects];
+
+export const SWEEP_EVERY_MS = 15_000;
+const QUEUES_AT_ONCE = 8;
+/** This znode's `mtime` says when a worker last began a sweep. */
+const SWEPT = '/swept';
+
+export const sweepOptionsSchema = z.lazy(() => drainOptionsSchema.unwrap().pick({ deadline: true, signal: true }));
+
+export type SweepOptions = z.input<typeof sweepOptionsSchema>;
+
+export const NOTHING_SWEPT: Readonly<SweepResult> = {
+  foldedBuckets: 0,
+  deletedBuckets: 0,
+  deletedObjects: 0,
+  expiredKeys: 0,
+  firedFanIns: 0,
+  removedFanIns: 0,
+  removedBarriers: 0,
+  removedLocks: 0,
+};
+
+/** The queues of a connection, as far as a sweep needs them. */
+interface SweptQueues extends FanInQueues {
+  partsOf(queue: QueueMetadata): ConsumedQueue & { objects: Objects };
+}
+
+/** Does the housekeeping of everything under a root. */
+export class Sweeper {
+  readonly #stores: Stores;
+  readonly #queues: SweptQueues;
+
+  constructor(stores: Stores, queues: SweptQueues) {
+    this.#stores = stores;
+    this.#queues = queues;
+  }
+
+  /** One pass. If its time runs out or it is aborted, it gives what it got done, and the next pass does the rest. */
+  async sweep({ deadline, signal: callerSignal }: SweepOptions): Promise<SweepResult> {
+    const { zookeeper, markers, timeoutMs } = this.#stores;
+    const timeLeftMs = Math.min(Math.max(0, Math.floor(Number(deadline ?? Infinity) - Date.now())), MAX_TIMER_MS);
+    const controller = new AbortController();
+    const { signal } = controller;
+    const timer = setTimeout(() => controller.abort(), timeLeftMs);
+    using _ = onAbort(callerSignal, () => controller.abort());
+
+    const result = { ...NOTHING_SWEPT };
+    const parts = await Promise.allSettled([
+      markers.expire(within(timeoutMs, signal)),
+      this.#sweepQueues(result, signal),
+      zookeeper
+        .clock(within(timeoutMs, signal))
+        .then((clock) => sweepCoordination(this.#stores, this.#queues, result, clock.earliest(), signal)),
+    ]);
+    clearTimeout(timer);
+    const failure = parts.find((part) => part.status === 'rejected');
+    if (failure && !signal.aborted) throw failure.reason;
+    return result;
+  }
+
+  /** Of all the workers under a root, the first to find a sweep due makes it. Never throws. */
+  async sweepIfDue(signal: AbortSignal): Promise<void> {
+    const { zookeeper, logger, timeoutMs } = this.#stores;
+    const deadline = within(timeoutMs, signal);
+    try {
+      const last = await zookeeper.stat(SWEPT, deadline);
+      if (!last) return void (await zookeeper.commit([{ op: 'create', path: SWEPT }], deadline));
+      if ((await zookeeper.clock(deadline)).latest() < last.mtime + SWEEP_EVERY_MS) return;
+      const turn = await zookeeper.commit(replace(SWEPT, last.version, Buffer.alloc(0)), deadline);
+      if (turn.outcome === 'committed') await this.sweep({ signal });
+    } catch (error) {
+      if (!signal.aborted) logger.warn({ error: messageOf(error) }, 'A sweep was cut short');
+    }
+  }
+
+  /** A queue that fails does not keep the others from their turn. */
+  async #sweepQueues(result: SweepResult, signal: AbortSignal): Promise<void> {
+    const { zookeeper, logger, timeoutMs } = this.#stores;
+    const all = (await zookeeper.children(DATA, { ...within(timeoutMs, signal), fresh: true })) ?? [];
+    // It starts at a random queue, so that passes which run out of time do not always leave out the same ones.
+    const start = Math.floor(Math.random() * all.length);
+    const ids = [...all.slice(start), ...all.slice(0, start)];
+    const errors: unknown[] = [];
+    const work = async (): Promise<void> => {
+      for (let id = ids.pop(); id !== undefined && !signal.aborted; id = ids.pop()) {
+        await this.#sweepQueue(id, result, signal).catch((error: unknown) => {
+          if (hasCode(error, 'NOT_FOUND') || signal.aborted) return;
+          logger.error({ queueId: id, error: messageOf(error) }, 'A queue could not be swept');
+          errors.push(error);
+          if (hasCode(error, 'UNAVAILABLE') && errors.length >= QUEUES_AT_ONCE) ids.length = 0;
+        });
+      }
+    };
+    await Promise.all(Array.from({ length: QUEUES_AT_ONCE }, work));
+    if (errors.length > 0) throw errors[0];
+  }
+
+  async #sweepQueue(id: string, result: SweepResult, signal: AbortSignal): Promise<void> {
+    const stores = this.#stores;
+    const deadline = within(stores.timeoutMs, signal);
+    const record = await readRecord<QueueRecord>(stores.zookeeper, queuePaths(id).record, deadline);
+    if (record?.value.s3Bucket !== stores.s3.bucket) return;
+    const count: Pass['count'] = (name, amount) => {
+      result[name] += amount;
+    };
+    if (record.value.deletedAt !== undefined)
+      return count('deletedObjects', await sweepTombstone(stores, record.value, signal));
+
+    const queue = new QueueMetadata(stores, record, await stores.zookeeper.clock(deadline));
+    const { objects, endings, partitions: all } = this.#queues.partsOf(queue);
+    const partitions = await Promise.all(
+      all.map(async (partition) => ({ partition, logs: await partition.logs(deadline) })),
+    );
+    for (const duty of DUTIES) await duty({ queue, partitions, objects, endings, count, signal });
+  }
+}

@@ -1,0 +1,93 @@
+import { BucketlineError, messageOf } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+
+/** What the SDK and Node put on their errors. */
+interface Failure {
+  name?: string;
+  code?: unknown;
+  $metadata?: { httpStatusCode?: number; clockSkewCorrected?: boolean };
+}
+
+/** A request that went silent, or a reply that ended early. */
+export class Interrupted extends Error {
+  override name = 'Interrupted';
+}
+
+const PASSING = new Set([
+  'Interrupted',
+  'TimeoutError',
+  'RequestTimeout',
+  'InternalError',
+  'ServiceUnavailable',
+  'SlowDown',
+  'OperationAborted',
+  // Bytes were damaged on the way.
+  'BadDigest',
+  'IncompleteBody',
+  'XAmzContentSHA256Mismatch',
+  // The SDK takes S3's time from this reply, and signs the next request with it.
+  'RequestTimeTooSkewed',
+]);
+
+const DENIED = new Set([
+  'AccessDenied',
+  'CredentialsProviderError',
+  'ExpiredToken',
+  'InvalidToken',
+  'InvalidTokenId',
+  'TokenRefreshRequired',
+]);
+
+function inspect(error: unknown): Failure {
+  return error instanceof Object ? error : {};
+}
+
+export function isNamed(error: unknown, ...names: string[]): boolean {
+  return names.includes(inspect(error).name ?? '');
+}
+
+/** Whether the same request may succeed a moment later. */
+export function mayPass(error: unknown): boolean {
+  if (error instanceof BucketlineError) return false;
+  const { name = '', code, $metadata } = inspect(error);
+  if (PASSING.has(name) || $metadata?.clockSkewCorrected) return true;
+  const status = $metadata?.httpStatusCode;
+  // With no reply, a code marks an error of the network, and its absence one of the client's settings.
+  if (status === undefined) return typeof code === 'string';
+  // An error with a good status is a reply that broke off.
+  return status < 300 || status === 408 || status === 429 || (status >= 500 && status !== 501);
+}
+
+function describe(error: unknown): string {
+  const { name, code, $metadata } = inspect(error);
+  if (error instanceof Interrupted) return error.message;
+  const status = $metadata?.httpStatusCode;
+  const kind = [status, typeof code === 'string' ? code : name].filter(Boolean).join(' ');
+  return `${kind} ${quote(messageOf(error))}`;
+}
+
+/** The error that a caller sees once a request has failed for good. */
+export function explain(bucket: string, error: unknown): BucketlineError {
+  if (error instanceof BucketlineError) return error;
+  const { name = '', $metadata } = inspect(error);
+  const subject = `S3 bucket ${quote(bucket)}`;
+  const fail = (code: 'UNAVAILABLE' | 'UNAUTHORIZED', message: string): BucketlineError =>
+    new BucketlineError(code, message, { cause: error });
+
+  if (mayPass(error)) {
+    return fail('UNAVAILABLE', `The ${subject} could not be reached in time: ${describe(error)}. Try again later.`);
+  }
+  if (name === 'NoSuchBucket') {
+    return fail('UNAVAILABLE', `The ${subject} does not exist. Create it, or correct BUCKETLINE_S3_BUCKET.`);
+  }
+  if (DENIED.has(name) || $metadata?.httpStatusCode === 401 || $metadata?.httpStatusCode === 403) {
+    return fail(
+      'UNAUTHORIZED',
+      `No access to the ${subject}: ${describe(error)}. Check the AWS credentials, and that they may list it and get, put and delete its objects.`,
+    );
+  }
+  return fail(
+    'UNAVAILABLE',
+    `The ${subject} cannot be used: ${describe(error)}. Check BUCKETLINE_S3_BUCKET, AWS_REGION and AWS_ENDPOINT_URL_S3.`,
+  );
+}

@@ -1,0 +1,81 @@
+import { hash, randomUUID } from 'node:crypto';
+
+// Where everything is stored. docs/format.md describes the same, and a change here is a change of format.
+
+export const QUEUES = '/queues';
+export const DATA = '/data';
+
+export interface QueuePaths {
+  record: string;
+  partitions: string;
+  workers: string;
+  keys: string;
+  objects: string;
+  dead: string;
+  history: string;
+}
+
+export interface PartitionPaths {
+  root: string;
+  ledger: string;
+  failures: string;
+  logs: string;
+  timers: string;
+  idle: string;
+}
+
+export function queuePaths(id: string): QueuePaths {
+  const record = `${DATA}/${id}`;
+  return {
+    record,
+    partitions: `${record}/partitions`,
+    workers: `${record}/workers`,
+    keys: `${record}/keys`,
+    objects: `${record}/objects`,
+    dead: `${record}/dead`,
+    history: `${record}/history`,
+  };
+}
+
+export function partitionPaths(queue: QueuePaths, partition: number): PartitionPaths {
+  const root = `${queue.partitions}/${partition}`;
+  return {
+    root,
+    ledger: `${root}/ledger`,
+    failures: `${root}/failures`,
+    logs: `${root}/log`,
+    timers: `${root}/timers`,
+    idle: `${root}/idle`,
+  };
+}
+
+/** The S3 prefix of everything that a queue stores. */
+export function queuePrefix(name: string, id: string): string {
+  return `${name}/${id}/`;
+}
+
+/** 96 random bits, so that no path or key is ever used twice. */
+export function newId(): string {
+  // Node keeps a pool of entropy only for UUIDs. These are parts that hold none of a UUID's fixed bits.
+  const uuid = randomUUID();
+  return uuid.slice(0, 8) + uuid.slice(9, 13) + uuid.slice(24);
+}
+
+/** What stands for a group in ledgers and entries. Two groups that collide share an order, which breaks no promise. */
+export function groupKey(group: string): string {
+  return hash('sha256', group, 'base64url').slice(0, 11);
+}
+
+export function partitionOf(group: string, partitions: number): number {
+  return partitions === 1 ? 0 : Number.parseInt(hash('sha256', group).slice(-8), 16) % partitions;
+}
+
+/** A number in a name, padded so that names sort as their numbers do. */
+export function padded(value: number, digits: number): string {
+  return String(value).padStart(digits, '0');
+}
+
+/** The S3 key of a large body, or of the segment of a timer or a dead letter. */
+export function objectKey(queue: { prefix: string }, id: string): string {
+  return `${queue.prefix}objects/${id}`;
+}

@@ -1,0 +1,198 @@
+import type { Deadline } from '../core/deadline.ts';
+import { encodeRecord } from '../core/record.ts';
+import type { Op, ReadOptions, Stat, ZooKeeper } from '../zookeeper/index.ts';
+import { createRecord, readRecord, replace, retryOnConflict, type Versioned } from '../zookeeper/records.ts';
+import { type Bucket, firstBucket, type Head, hourIsOver, newFolders, successorOf } from './bucket.ts';
+import type { Entry } from './entry.ts';
+import { partitionPaths } from './layout.ts';
+import type { QueueMetadata } from './queue-metadata.ts';
+import type { Timers } from './timers.ts';
+
+/**
+ * An open bucket counts its messages in the versions of four znodes, so that producers never contend for a total.
+ * Each append writes `open` once, which counts its first message, and these as often as the digits of the rest say.
+ */
+const WEIGHTS = [1, 10, 100];
+
+/** A producer that has been quiet for longer looks before it uploads to a bucket that may be sealed. */
+const TRUST_MS = 1000;
+
+/** The open bucket. */
+export interface Tail {
+  bucket: string;
+  entries: number;
+  /** The offset that the next message will get. */
+  end: number;
+  /** When the last entry was appended. */
+  appendedAt: number;
+}
+
+/** The messages of one partition and priority, in order, with the timers of those that are not due yet. */
+export class Log {
+  readonly queue: QueueMetadata;
+  readonly partition: number;
+  readonly priority: number;
+  readonly path: string;
+  readonly prefix: string;
+
+  readonly timers: Timers;
+  /** The last that `tail` saw. */
+  lastTail: Tail | undefined;
+  readonly #zookeeper: ZooKeeper;
+  readonly #onSeal: (head: Head) => void;
+  #head: Head | undefined;
+  #writable: { bucket: string; entries: number; seenAt: number } | undefined;
+
+  constructor(queue: QueueMetadata, partition: number, priority: number, timers: Timers, onSeal: (head: Head) => void) {
+    this.queue = queue;
+    this.partition = partition;
+    this.priority = priority;
+    this.path = `${partitionPaths(queue.paths, partition).logs}/${priority}`;
+    this.prefix = `${queue.prefix}${partition}/${priority}/`;
+    this.timers = timers;
+    this.#zookeeper = queue.stores.zookeeper;
+    this.#onSeal = onSeal;
+  }
+
+  async head({ endsAt, signal }: Deadline): Promise<Versioned<Head>> {
+    const path = `${this.path}/head`;
+    const head = await readRecord<Head>(this.#zookeeper, path, { endsAt, signal });
+    if (!head) return this.queue.missing(path, { endsAt, signal });
+    this.#head = head.value;
+    return head;
+  }
+
+  changeHead({ value, version }: Versioned<Head>, changes: Partial<Head>): Op[] {
+    return replace(`${this.path}/head`, version, encodeRecord({ ...value, ...changes }));
+  }
+
+  bucket(name: string, deadline: Deadline): Promise<Versioned<Bucket> | undefined> {
+    return readRecord<Bucket>(this.#zookeeper, `${this.path}/${name}`, deadline);
+  }
+
+  changeBucket(name: string, { value, version }: Versioned<Bucket>, changes: Partial<Bucket>): Op {
+    return { op: 'set', path: `${this.path}/${name}`, version, data: encodeRecord({ ...value, ...changes }) };
+  }
+
+  /** A watch fires on the next append or seal. */
+  async tail(options: ReadOptions): Promise<Tail> {
+    for (let head = this.#head, tried = ''; ; head = undefined) {
+      head ??= (await this.head(options)).value;
+      const counters = await this.#counters(head.open, options);
+      if (counters) {
+        const [{ version: entries, mtime: appendedAt }] = counters;
+        this.lastTail = { bucket: head.open, entries, end: head.offset + messagesIn(counters), appendedAt };
+        return this.lastTail;
+      }
+      if (head.open === tried) return this.queue.missing(`${this.path}/${tried}/open`, options);
+      tried = head.open;
+    }
+  }
+
+  /** Makes the log on its first use. */
+  async ensure(deadline: Deadline): Promise<void> {
+    if (this.#head) return;
+    await retryOnConflict('start a log', deadline, async () => {
+      if (await this.#zookeeper.stat(this.path, deadline)) return this.head(deadline);
+      const name = firstBucket(await this.queue.now(deadline));
+      const pointers = { open: name, first: name, cleaned: name, unfinished: name, unfolded: name };
+      const head: Head = { ...pointers, offset: 0, buckets: 1, unfoldedEntries: 0 };
+      const ops: Op[] = [{ op: 'create', path: this.path }, createRecord(`${this.path}/head`, head)];
+      const commit = await this.#zookeeper.commit(
+        [...ops, ...this.#opening(name, 0), ...this.timers.creation()],
+        deadline,
+      );
+      if (commit.outcome === 'refused') await this.queue.reload(deadline);
+      return undefined;
+    });
+  }
+
+  /** The bucket to append to. One that is full, or whose hour is over, is sealed first. */
+  async writableBucket(deadline: Deadline): Promise<string> {
+    await this.ensure(deadline);
+    return retryOnConflict('open a bucket', deadline, async () => {
+      const now = await this.queue.now(deadline);
+      let known = this.#writable;
+      if (!known || performance.now() - known.seenAt > TRUST_MS) {
+        known = { ...(await this.tail(deadline)), seenAt: performance.now() };
+        this.#writable = known;
+      }
+      if (known.entries < this.queue.settings.bucketEntries && !hourIsOver(known.bucket, now)) return known.bucket;
+      await this.seal(known.bucket, deadline);
+      return undefined;
+    });
+  }
+
+  /** Refused if the bucket is sealed. The result of the first op goes to `appended`. */
+  append(bucket: string, entry: Entry): Op[] {
+    const open = `${this.path}/${bucket}/open`;
+    const ops: Op[] = [{ op: 'set', path: open }];
+    for (const weight of WEIGHTS) {
+      const digit = Math.floor((entry.count - 1) / weight) % 10;
+      for (let i = 0; i < digit; i++) ops.push({ op: 'set', path: `${open}/${weight}` });
+    }
+    ops.push({ op: 'create', path: `${this.path}/${bucket}/e-`, data: encodeRecord(entry), sequential: true });
+    return ops;
+  }
+
+  /** Learns how full the bucket is from an append, or without its result, that it has to look. */
+  appended(bucket: string, open: Stat | undefined): void {
+    this.#writable = open && { bucket, entries: open.version, seenAt: performance.now() };
+  }
+
+  /** Tries once to close a bucket and open the next. It fails, harmlessly, if an append or another seal comes first. */
+  async seal(name: string, deadline: Deadline): Promise<void> {
+    this.#writable = undefined;
+    const now = await this.queue.now(deadline);
+    const [head, counters] = await Promise.all([this.head(deadline), this.#counters(name, deadline)]);
+    if (head.value.open !== name || !counters) return;
+
+    const { offset, buckets } = head.value;
+    const sealed = { entries: counters[0].version, messages: messagesIn(counters), next: successorOf(name, now) };
+    const unfoldedEntries = head.value.unfoldedEntries + sealed.entries;
+    const changes = { open: sealed.next, offset: offset + sealed.messages, buckets: buckets + 1, unfoldedEntries };
+    const closing = this.#counterPaths(name).map(
+      (path, i): Op => ({ op: 'delete', path, version: counters[i]?.version }),
+    );
+    const commit = await this.#zookeeper.commit(
+      [
+        ...closing.reverse(),
+        this.changeBucket(name, { value: { offset }, version: 0 }, { sealed }),
+        ...this.#opening(sealed.next, changes.offset, name),
+        ...this.changeHead(head, changes),
+      ],
+      deadline,
+    );
+    if (commit.outcome !== 'committed') return;
+    this.#head = { ...head.value, ...changes };
+    this.#writable = { bucket: sealed.next, entries: 0, seenAt: performance.now() };
+    this.#onSeal(this.#head);
+  }
+
+  #opening(name: string, offset: number, previous?: string): Op[] {
+    return [
+      ...newFolders(name, previous).map((folder) => createRecord(`${this.path}/${folder}`, { offset })),
+      ...this.#counterPaths(name).map((path): Op => ({ op: 'create', path })),
+    ];
+  }
+
+  #counterPaths(bucket: string): string[] {
+    const open = `${this.path}/${bucket}/open`;
+    return [open, ...WEIGHTS.map((weight) => `${open}/${weight}`)];
+  }
+
+  /** Nothing, if the bucket is sealed. */
+  async #counters(bucket: string, { watch, ...deadline }: ReadOptions): Promise<[Stat, ...Stat[]] | undefined> {
+    const stats = await Promise.all(
+      this.#counterPaths(bucket).map((path, i) =>
+        this.#zookeeper.stat(path, i === 0 ? { ...deadline, watch } : deadline),
+      ),
+    );
+    return stats.includes(undefined) ? undefined : (stats as [Stat, ...Stat[]]);
+  }
+}
+
+/** Read while appends go on, it may fall short of the last of them, but never counts a message that is not there. */
+function messagesIn([open, ...digits]: [Stat, ...Stat[]]): number {
+  return digits.reduce((sum, { version }, index) => sum + version * (WEIGHTS[index] ?? 0), open.version);
+}

@@ -1,0 +1,188 @@
+import { type Deadline, within } from '../core/deadline.ts';
+import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import { DAY_MS, HOUR_MS, LIMITS, MINUTE_MS } from '../core/limits.ts';
+import { encodeRecord } from '../core/record.ts';
+import type { StoredBody } from '../s3/types.ts';
+import type { Op } from '../zookeeper/index.ts';
+import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
+import { newId, objectKey } from './layout.ts';
+import type { QueueMetadata } from './queue-metadata.ts';
+import type { MessageHeader, StoredMessage } from './segment.ts';
+
+/** How long an object may stay without an owner: one written at once, and one that a caller sends at its own pace. */
+export const QUICK_WRITE_MS = HOUR_MS;
+export const SLOW_WRITE_MS = DAY_MS;
+/** A request may still reach S3 for this long after its sender has given up on it. */
+export const LATE_WRITE_MS = 2 * MINUTE_MS;
+const COPY_TIMEOUT_MS = 15 * MINUTE_MS;
+
+/** It can be adopted while its znode has version 0. Writing it again abandons the object for good. */
+interface Intent {
+  expiresAt: number;
+}
+
+const EXPIRED: Intent = { expiresAt: 0 };
+
+/**
+ * S3 objects outside the buckets: large bodies, and the segments of timers and dead letters.
+ *
+ * Each has exactly one owner in ZooKeeper from before it is written until after it is deleted: an entry, a timer, a
+ * dead letter, or else an intent. Ownership passes inside transactions, so a crash leaks nothing and loses nothing.
+ */
+export class Objects {
+  readonly #queue: QueueMetadata;
+  /** Intents on their way to ZooKeeper, which a count there does not show yet. */
+  #announcing = 0;
+  #sweeping: Promise<number> | undefined;
+
+  constructor(queue: QueueMetadata) {
+    this.#queue = queue;
+  }
+
+  /** Comes before the objects are written. */
+  async announce(ids: string[], forMs: number, deadline: Deadline): Promise<void> {
+    const queue = this.#queue;
+    const reserve = async (): Promise<boolean> => {
+      const fits = (await countIntents(queue, deadline)) + this.#announcing < LIMITS.uploads;
+      if (fits) this.#announcing += ids.length;
+      return fits;
+    };
+    if (!(await reserve()) && !(await this.#makeRoom().then(reserve))) {
+      throw new BucketlineError(
+        'OVERLOADED',
+        `Queue ${quote(queue.name)} has ${LIMITS.uploads} uploads that are not enqueued yet. Try again later.`,
+      );
+    }
+    try {
+      const intent: Intent = { expiresAt: (await queue.now(deadline)) + forMs };
+      const ops = ids.map((id) => createRecord(this.#path(id), intent));
+      await retryOnConflict(
+        'announce an upload',
+        deadline,
+        async () => (await queue.commit(ops, deadline)).outcome === 'committed' || undefined,
+      );
+    } catch (error) {
+      // An intent is not a message: whatever became of it, the caller's message is not stored.
+      if (!hasCode(error, 'OUTCOME_UNKNOWN')) throw error;
+      throw new BucketlineError('UNAVAILABLE', 'ZooKeeper was lost before anything was stored.', { cause: error });
+    } finally {
+      this.#announcing -= ids.length;
+    }
+  }
+
+  /** Takes an object over from its intent. Refused once the intent is abandoned. */
+  adopt(id: string): Op {
+    return { op: 'delete', path: this.#path(id), version: 0 };
+  }
+
+  /** Gives an object up, in the transaction that removes its owner. */
+  disown(id: string): Op {
+    return createRecord(this.#path(id), EXPIRED);
+  }
+
+  /**
+   * Leaves objects to the sweeper, and gives those that can now never be adopted. It is safe even while an adoption
+   * is in doubt, because only one of the two can commit. If ZooKeeper is away, the intents expire by themselves.
+   */
+  async abandon(ids: string[], deadline: Deadline = this.#queue.deadline(), intent = EXPIRED): Promise<string[]> {
+    const { zookeeper } = this.#queue.stores;
+    const data = encodeRecord(intent);
+    const commits = await Promise.allSettled(
+      ids.map((id) => zookeeper.commit([{ op: 'set', path: this.#path(id), data }], deadline)),
+    );
+    return ids.filter((_, index) => {
+      const commit = commits[index];
+      return commit?.status === 'fulfilled' && commit.value.outcome === 'committed';
+    });
+  }
+
+  /** For an object whose write has failed and may yet land: the sweeper leaves its intent until that is past. */
+  async abandonWrite(id: string): Promise<void> {
+    await this.abandon([id], this.#queue.deadline(), { expiresAt: this.#queue.clock.latest() + LATE_WRITE_MS });
+  }
+
+  /** Deletes those of the objects that have no owner, and gives their number. */
+  async #collect(ids: string[], signal?: AbortSignal): Promise<number> {
+    const queue = this.#queue;
+    const { zookeeper, s3 } = queue.stores;
+    const abandoned = await this.abandon(ids, queue.deadline(signal));
+    await s3.delete(
+      abandoned.map((id) => objectKey(this.#queue, id)),
+      { signal },
+    );
+    await Promise.all(
+      abandoned.map((id) => zookeeper.commit([{ op: 'delete', path: this.#path(id) }], queue.deadline(signal))),
+    );
+    return abandoned.length;
+  }
+
+  /** Collects after work that has succeeded, so a failure is only left to the sweeper. */
+  async tidy(ids: string[], signal?: AbortSignal): Promise<void> {
+    const { stores, name } = this.#queue;
+    await this.#collect(ids, signal).catch((error: unknown) => {
+      stores.logger.debug({ queue: name, error: messageOf(error) }, 'Objects were left to the sweeper');
+    });
+  }
+
+  /** Deletes the objects whose intents have expired. */
+  async sweep(signal?: AbortSignal): Promise<number> {
+    const deadline = this.#queue.deadline(signal);
+    const intents = await this.expiries(deadline);
+    const now = await this.#queue.now(deadline);
+    const expired = intents.filter(({ expiresAt }) => expiresAt <= now).map(({ id }) => id);
+    return this.#collect(expired, signal);
+  }
+
+  /** When each intent may go. Abandoned ones go at once if they could otherwise cost a new upload its room. */
+  async expiries(deadline: Deadline): Promise<(Intent & { id: string })[]> {
+    const { zookeeper } = this.#queue.stores;
+    const ids = (await zookeeper.children(this.#queue.paths.objects, deadline)) ?? [];
+    const crowded = ids.length >= LIMITS.uploads / 2;
+    const intents = ids.map(async (id) => {
+      const intent = await readRecord<Intent>(zookeeper, this.#path(id), deadline);
+      return intent ? { id, ...(crowded && intent.version > 0 ? EXPIRED : intent.value) } : [];
+    });
+    return (await Promise.all(intents)).flat();
+  }
+
+  /** A message for a second place. Its large body, if it has one, is copied under a new intent. */
+  async duplicate(message: StoredMessage, signal?: AbortSignal): Promise<StoredMessage> {
+    const { header } = message;
+    if (header.object === undefined) return message;
+    const { s3 } = this.#queue.stores;
+    const object = newId();
+    await this.announce([object], QUICK_WRITE_MS, this.#queue.deadline(signal));
+    // A source that is gone leaves the copy missing too, which whoever reads it is told.
+    await s3.copy(
+      objectKey(this.#queue, header.object),
+      objectKey(this.#queue, object),
+      within(COPY_TIMEOUT_MS, signal),
+    );
+    const etag = header.etag && (await s3.head(objectKey(this.#queue, object), this.#queue.deadline(signal)))?.etag;
+    return { ...message, header: { ...header, object, etag } };
+  }
+
+  /** One sweep serves all the callers that find the quota full, since it reads every intent. */
+  #makeRoom(): Promise<number> {
+    this.#sweeping ??= this.sweep().finally(() => {
+      this.#sweeping = undefined;
+    });
+    return this.#sweeping;
+  }
+
+  #path(id: string): string {
+    return `${this.#queue.paths.objects}/${id}`;
+  }
+}
+
+/** Where a message's body is and how to check it, if it has an object of its own. */
+export function largeBodyOf(queue: QueueMetadata, header: MessageHeader): StoredBody | undefined {
+  const { object, size, checksum, etag } = header;
+  return object === undefined ? undefined : { key: objectKey(queue, object), size, checksum, etag };
+}
+
+/** How many objects have no owner but an intent. */
+export async function countIntents({ stores, paths }: QueueMetadata, deadline: Deadline): Promise<number> {
+  return (await stores.zookeeper.stat(paths.objects, deadline))?.numChildren ?? 0;
+}

@@ -1,0 +1,158 @@
+import { type Deadline, within } from '../core/deadline.ts';
+import { BucketlineError } from '../core/errors.ts';
+import { quote } from '../core/input.ts';
+import { encodeRecord } from '../core/record.ts';
+import type { Settings } from '../core/settings.ts';
+import type { Settled } from '../zookeeper/commit-markers.ts';
+import type { Clock, CommitOptions, Op, ReadOptions } from '../zookeeper/index.ts';
+import { readRecord, retryOnConflict, type Versioned } from '../zookeeper/records.ts';
+import { QUEUES, type QueuePaths, queuePaths, queuePrefix } from './layout.ts';
+import type { Stores } from './stores.ts';
+
+/**
+ * A queue's settings, kept under its id, which is never used again. Every transaction on the queue checks this
+ * record's version, so none acts on old settings or on a deleted queue.
+ */
+export interface QueueRecord {
+  id: string;
+  name: string;
+  s3Bucket: string;
+  createdAt: number;
+  settings: Settings;
+  paused: boolean;
+  /** Makes the record a tombstone, which lets the sweeper delete what the queue stored. */
+  deletedAt?: number;
+}
+
+/** Written with every change to a queue's record, so that one watch covers all queues. */
+export const TOUCH_CATALOG: Op = { op: 'set', path: QUEUES };
+
+export function notFound(name: string): BucketlineError {
+  return new BucketlineError(
+    'NOT_FOUND',
+    `Queue ${quote(name)} does not exist. Create it with createQueue() or "bucketline create ${name}".`,
+  );
+}
+
+export async function findQueue(
+  { zookeeper }: Stores,
+  name: string,
+  options: ReadOptions,
+): Promise<Versioned<QueueRecord> | undefined> {
+  const pointer = await readRecord<{ id: string }>(zookeeper, `${QUEUES}/${name}`, options);
+  const record = pointer && (await readRecord<QueueRecord>(zookeeper, queuePaths(pointer.value.id).record, options));
+  return record?.value.deletedAt === undefined ? record : undefined;
+}
+
+/**
+ * A queue's identity and settings, and the commit that checks that they still hold. It stands for one id: a queue that
+ * is deleted and created again under its name is another queue.
+ */
+export class QueueMetadata {
+  readonly stores: Stores;
+  readonly name: string;
+  readonly paths: QueuePaths;
+  readonly prefix: string;
+  /** Its bounds always hold, but widen until `zookeeper.clock()` or a write narrows them. */
+  readonly clock: Clock;
+
+  deleted = false;
+  #record: Versioned<QueueRecord>;
+
+  static async open(stores: Stores, name: string, deadline: Deadline): Promise<QueueMetadata> {
+    // A follower may not have heard of a new queue yet, so only a fresh read proves that there is none.
+    const record =
+      (await findQueue(stores, name, deadline)) ?? (await findQueue(stores, name, { ...deadline, fresh: true }));
+    if (!record) throw notFound(name);
+    // With another S3 bucket, a producer would store what no worker finds and a worker would find every payload lost.
+    if (record.value.s3Bucket !== stores.s3.bucket) {
+      throw new BucketlineError(
+        'CONFLICT',
+        `Queue ${quote(name)} keeps its payloads in the S3 bucket ${quote(record.value.s3Bucket)}, ` +
+          `not ${quote(stores.s3.bucket)}. Set BUCKETLINE_S3_BUCKET to match.`,
+      );
+    }
+    return new QueueMetadata(stores, record, await stores.zookeeper.clock(deadline));
+  }
+
+  constructor(stores: Stores, record: Versioned<QueueRecord>, clock: Clock) {
+    const { id, name } = record.value;
+    this.stores = stores;
+    this.name = name;
+    this.paths = queuePaths(id);
+    this.prefix = queuePrefix(name, id);
+    this.clock = clock;
+    this.#record = record;
+  }
+
+  get record(): QueueRecord {
+    return this.#record.value;
+  }
+
+  get settings(): Settings {
+    return this.record.settings;
+  }
+
+  get version(): number {
+    return this.#record.version;
+  }
+
+  /** The deadline for one call or one step of a long job. */
+  deadline(signal?: AbortSignal): Deadline {
+    return within(this.stores.timeoutMs, signal);
+  }
+
+  /** ZooKeeper's time, never ahead of it. */
+  async now(deadline: Deadline): Promise<number> {
+    return (await this.stores.zookeeper.clock(deadline)).earliest();
+  }
+
+  /** Reads the settings again. Throws `NOT_FOUND` once the queue is deleted. */
+  async reload(options: ReadOptions): Promise<void> {
+    const record = await readRecord<QueueRecord>(this.stores.zookeeper, this.paths.record, options);
+    if (!record || record.value.deletedAt !== undefined) {
+      this.deleted = true;
+      throw notFound(this.name);
+    }
+    if (record.version > this.version) this.#record = record;
+  }
+
+  /** For a node that every live queue has. Says why it is not there. */
+  async missing(path: string, deadline: Deadline): Promise<never> {
+    await this.reload({ endsAt: deadline.endsAt, signal: deadline.signal, fresh: true });
+    throw new BucketlineError('CORRUPT_PAYLOAD', `Queue ${quote(this.name)} has lost the znode ${path}.`);
+  }
+
+  /** Commits once, provided that the settings are still those of `version`. If not, it reloads them and is refused. */
+  async commit(ops: Op[], options: CommitOptions, version = this.version): Promise<Settled> {
+    const guard: Op = { op: 'check', path: this.paths.record, version };
+    const commit = await this.stores.markers.commit([...ops, guard], options);
+    // A deleted queue refuses whichever op comes first, so any missing node is a reason to look.
+    if (commit.outcome === 'refused' && (commit.op === guard || commit.reason === 'no-node')) {
+      await this.reload({ endsAt: options.endsAt, signal: options.signal });
+    }
+    return commit;
+  }
+
+  /** Makes every worker stand back for a moment, and then read its ledgers again. */
+  async notifyWorkers(deadline: Deadline): Promise<void> {
+    await this.update((record) => record, deadline);
+  }
+
+  async update(change: (record: QueueRecord) => QueueRecord, deadline: Deadline, ops: Op[] = []): Promise<void> {
+    await retryOnConflict(`update queue ${quote(this.name)}`, deadline, async () => {
+      await this.reload(deadline);
+      const { value: before, version } = this.#record;
+      const value = change(before);
+      const set: Op = { op: 'set', path: this.paths.record, version, data: encodeRecord(value) };
+      const commit = await this.stores.markers.commit(
+        value === before ? [set] : [set, TOUCH_CATALOG, ...ops],
+        deadline,
+      );
+      if (commit.outcome === 'refused') return undefined;
+      if (version >= this.version) this.#record = { value, version: version + 1 };
+      this.deleted = value.deletedAt !== undefined;
+      return true;
+    });
+  }
+}

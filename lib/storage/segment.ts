@@ -1,0 +1,122 @@
+import { crc32 } from 'node:zlib';
+import { BucketlineError } from '../core/errors.ts';
+import { LIMITS } from '../core/limits.ts';
+import type { FanInRef } from '../core/message-types.ts';
+import { decodeRecord, encodeRecord } from '../core/record.ts';
+
+export interface MessageHeader {
+  id: string;
+  /** When it was enqueued, in ZooKeeper's time. */
+  at: number;
+  contentType: string;
+  size: number;
+  /** The CRC-32 of the body. One that went straight to S3 has its `etag` in its place. */
+  checksum?: number;
+  etag?: string;
+  /** The id of the object that holds a large body. */
+  object?: string;
+  group?: string;
+  attributes?: Record<string, string>;
+  fanIn?: FanInRef;
+  /** When a delayed message joins the log. */
+  due?: number;
+  /** Attempts that it used before it moved out to the timers. */
+  attempts?: number;
+  /** The log has held this message before, so a replay passes over it. */
+  again?: true;
+  /** It stands in for a message whose segment could not be read. */
+  lost?: true;
+}
+
+export interface StoredMessage {
+  header: MessageHeader;
+  /** Empty when the body has an object of its own. */
+  body: Buffer;
+  /** What `isIntact` found, once it has looked. */
+  intact?: boolean;
+}
+
+/** Messages that are stored together. */
+export interface Segment {
+  id: string;
+  messages: StoredMessage[];
+  bytes: Buffer;
+}
+
+const LENGTH_BYTES = 4;
+/** More than the fields of a header come to, apart from those that hold users' text. */
+const HEADER_BYTES = 280;
+export const NO_BYTES: Buffer = Buffer.alloc(0);
+
+/** The length of the header, the header as a record, and then the bodies end to end. */
+export function encodeSegment(id: string, messages: StoredMessage[]): Segment {
+  const header = encodeRecord({ id, messages: messages.map((message) => message.header) });
+  const length = Buffer.allocUnsafe(LENGTH_BYTES);
+  length.writeUInt32BE(header.length);
+  return { id, messages, bytes: Buffer.concat([length, header, ...messages.map((message) => message.body)]) };
+}
+
+/** Bodies are checked one by one, by `isIntact`, so that damage to one does not cost the others. */
+export function decodeSegment(id: string, bytes: Buffer): StoredMessage[] {
+  const what = `Segment ${id}`;
+  let start = LENGTH_BYTES + (bytes.length < LENGTH_BYTES ? 0 : bytes.readUInt32BE(0));
+  const header = decodeRecord<{ id: string; messages: MessageHeader[] }>(bytes.subarray(LENGTH_BYTES, start), what);
+  if (header.id !== id) throw new BucketlineError('CORRUPT_PAYLOAD', `${what} was replaced by another.`);
+  return header.messages.map((header) => {
+    const body = header.object === undefined ? bytes.subarray(start, start + header.size) : NO_BYTES;
+    if (header.object === undefined) start += header.size;
+    return { header, body, intact: undefined };
+  });
+}
+
+/** A large body is checked as it is read. */
+export function isIntact(message: StoredMessage): boolean {
+  const { header, body } = message;
+  if (header.lost) return false;
+  message.intact ??= header.object !== undefined || (body.length === header.size && crc32(body) === header.checksum);
+  return message.intact;
+}
+
+export function corruption({ id, lost }: MessageHeader): BucketlineError {
+  const cause = lost ? 'its segment is missing from S3 or damaged' : 'its body does not match its checksum';
+  return new BucketlineError('CORRUPT_PAYLOAD', `Message ${id} cannot be read: ${cause}.`);
+}
+
+export function messageId(segmentId: string, index: number): string {
+  return `${segmentId}-${index}`;
+}
+
+export function lostMessage(id: string, at: number): StoredMessage {
+  return { header: { id, at, contentType: 'application/octet-stream', size: 0, lost: true }, body: NO_BYTES };
+}
+
+/** A message as it may go into another segment. A body that was cut short must not shift those behind it. */
+export function portable(message: StoredMessage, changes: Partial<MessageHeader>): StoredMessage {
+  const { header, body } = message;
+  const size = header.object === undefined ? body.length : header.size;
+  return { header: { ...header, ...changes, size }, body };
+}
+
+/** The ids of the large bodies among some messages. */
+export function objectsOf(messages: StoredMessage[]): string[] {
+  return messages.map(({ header }) => header.object).filter((object) => object !== undefined);
+}
+
+/** At least what a message adds to a segment. */
+export function encodedBytes(
+  { contentType, group, attributes, fanIn }: Pick<MessageHeader, 'contentType' | 'group' | 'attributes' | 'fanIn'>,
+  bodyBytes: number,
+): number {
+  const text = group || attributes || fanIn ? Buffer.byteLength(JSON.stringify([group, attributes, fanIn])) : 0;
+  return HEADER_BYTES + 2 * contentType.length + text + bodyBytes;
+}
+
+/** How many of the first messages fit in one segment. */
+export function countThatFit(messages: StoredMessage[]): number {
+  let bytes = 0;
+  const over = messages.findIndex(({ header, body }, index) => {
+    bytes += encodedBytes(header, body.length);
+    return index === LIMITS.segmentMessages || (index > 0 && bytes > LIMITS.segmentBytes);
+  });
+  return over === -1 ? messages.length : over;
+}

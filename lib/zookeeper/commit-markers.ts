@@ -1,0 +1,137 @@
+import { randomBytes, randomInt } from 'node:crypto';
+import { DEFAULT_TIMEOUT_MS, type Deadline, timeLeft } from '../core/deadline.ts';
+import { BucketlineError, hasCode } from '../core/errors.ts';
+import type { Commit, CommitOptions, Op, ZooKeeper } from './index.ts';
+
+const SLOT_MS = 5 * 60_000;
+/** A marker is used during its own slot and kept for two more, far longer than any write stays in doubt. */
+const SLOTS_KEPT = 3;
+const SHARDS = 16;
+const MARKERS_PER_SHARD = 4000;
+/** A burst of writes from one process moves on to the next shard after taking this many markers. */
+const MARKERS_PER_TURN = 100;
+const VOID = Buffer.from('void');
+
+export type Refused = Extract<Commit, { outcome: 'refused' }>;
+/** `results` is missing when the reply was lost and only the marker told. */
+export type Settled =
+  Refused | { outcome: 'committed'; results?: Extract<Commit, { outcome: 'committed' }>['results'] };
+
+interface Marker {
+  path: string;
+  slot: number;
+  version: number;
+}
+
+/**
+ * Makes a transaction happen once and tells whether it did, even when its reply is lost.
+ *
+ * Each transaction also advances the version of a marker, a znode that no other write is using. After a lost reply
+ * the writer tries to void that same version. Only one of the two can succeed, so the marker then shows which did.
+ */
+export class CommitMarkers {
+  readonly #zookeeper: ZooKeeper;
+  readonly #free: Marker[] = [];
+  /** Those of writes whose outcome was never learnt, and which could still be on their way. */
+  readonly #doubtful = new Set<Marker>();
+  #made = randomInt(SHARDS) * MARKERS_PER_TURN;
+
+  constructor(zookeeper: ZooKeeper) {
+    this.#zookeeper = zookeeper;
+  }
+
+  /** Throws `OUTCOME_UNKNOWN` if the answer cannot be had in time. Any other error means that nothing was changed. */
+  async commit(ops: Op[], options: CommitOptions = {}): Promise<Settled> {
+    const deadline = { ...options, endsAt: options.endsAt ?? performance.now() + DEFAULT_TIMEOUT_MS };
+    if (this.#doubtful.size > 0) await this.#endDoubts(deadline);
+    for (;;) {
+      const marker = await this.#take(deadline);
+      const advance: Op = { op: 'set', path: marker.path, version: marker.version };
+      const commit = await this.#zookeeper.commit([advance, ...ops], deadline).catch((error: unknown) => {
+        this.#free.push(marker);
+        throw error;
+      });
+      if (commit.outcome === 'refused') {
+        if (commit.op === advance) continue;
+        this.#free.push(marker);
+        return { ...commit, index: commit.index - 1 };
+      }
+      const applied = commit.outcome === 'committed' || (await this.#wasApplied(marker, deadline));
+      this.#free.push({ ...marker, version: marker.version + 1 });
+      if (commit.outcome === 'committed') return { outcome: 'committed', results: commit.results.slice(1) };
+      if (applied) return { outcome: 'committed' };
+    }
+  }
+
+  /** Removes the markers that no writer can still be asking about. */
+  async expire(deadline: Deadline): Promise<void> {
+    const shards = await this.#zookeeper.children('/receipts', deadline);
+    if (!shards?.length) return;
+    const oldest = (await this.#slot(deadline)) - SLOTS_KEPT + 1;
+    const expired = shards.filter((shard) => Number.parseInt(shard, 10) < oldest);
+    await Promise.all(expired.map((shard) => this.#zookeeper.remove(`/receipts/${shard}`, deadline)));
+  }
+
+  /** Once this resolves, the write that used the marker has happened or never will. True means surely never. */
+  async #void({ path, version }: Marker, { endsAt, signal }: Deadline): Promise<boolean> {
+    for (;;) {
+      const { outcome } = await this.#zookeeper.commit([{ op: 'set', path, version, data: VOID }], {
+        endsAt,
+        signal,
+      });
+      if (outcome !== 'unknown') return outcome === 'committed';
+    }
+  }
+
+  /** Keeps a write that was given up from landing after one that was made later. */
+  async #endDoubts(deadline: Deadline): Promise<void> {
+    for (const marker of this.#doubtful) {
+      await this.#void(marker, deadline);
+      this.#doubtful.delete(marker);
+    }
+  }
+
+  async #wasApplied(marker: Marker, { endsAt, signal }: Deadline): Promise<boolean> {
+    let cause: unknown;
+    try {
+      if (await this.#void(marker, { endsAt, signal })) return false;
+      const node = await this.#zookeeper.get(marker.path, { endsAt, signal, fresh: true });
+      if (node) return !node.data.equals(VOID);
+    } catch (error) {
+      this.#doubtful.add(marker);
+      cause = error;
+    }
+    throw new BucketlineError(
+      'OUTCOME_UNKNOWN',
+      'ZooKeeper was lost after the write was sent, so it may or may not be stored. ' +
+        'An enqueue is safe to repeat under the same idempotency key.',
+      { cause },
+    );
+  }
+
+  async #take(deadline: Deadline): Promise<Marker> {
+    if (timeLeft(deadline) <= 0) throw new BucketlineError('UNAVAILABLE', 'ZooKeeper did not take the write in time.');
+    const slot = await this.#slot(deadline);
+    for (let marker = this.#free.pop(); marker; marker = this.#free.pop()) {
+      if (marker.slot >= slot) return marker;
+    }
+    const shard = `/receipts/${slot}-${Math.floor(this.#made++ / MARKERS_PER_TURN) % SHARDS}`;
+    const stat = await this.#zookeeper.stat(shard, deadline);
+    if (!stat) {
+      await this.#zookeeper.ensure(shard, deadline);
+      // Whoever opens a slot clears the old ones, so that they stay few where no sweeper runs.
+      await this.expire(deadline).catch((error: unknown) => {
+        if (!hasCode(error, 'UNAVAILABLE')) throw error;
+      });
+    } else if (stat.numChildren >= MARKERS_PER_SHARD) {
+      throw new BucketlineError('OVERLOADED', 'Too many processes are writing at once. Try again in a few minutes.');
+    }
+    const path = `${shard}/${randomBytes(12).toString('hex')}`;
+    const created = await this.#zookeeper.commit([{ op: 'create', path }], deadline);
+    return created.outcome === 'committed' ? { path, slot, version: 0 } : this.#take(deadline);
+  }
+
+  async #slot(deadline: Deadline): Promise<number> {
+    return Math.floor((await this.#zookeeper.clock(deadline)).earliest() / SLOT_MS);
+  }
+}

@@ -1,0 +1,104 @@
+import { expect, test } from 'vitest';
+import { PermanentError, RetryAfter } from '../../lib/index.ts';
+import { until } from '../harness/line.ts';
+import { batchOf, codeOf, DAY, drained, HOUR, large, listed, objectKeys, pathsOf, proxied } from '../harness/queue.ts';
+
+const initial = async (message) => (await message.text())[0];
+const withAttempt = async (message) => `${await initial(message)}${message.attempt}`;
+const isTake = ({ ops }) => ops.some(({ op, path }) => op !== 'create' && /\/\d{14}-\d{16}-/.test(path));
+
+/** A `none` queue whose timers hold a delayed message, z, and in one timer the retries a, b, c and d. */
+async function deferred(options = {}) {
+  const fixture = await proxied({ ordering: 'none', retainMs: 0 });
+  const { line, queue } = fixture;
+  const results = await queue.enqueueBatch(batchOf(['a', large('b'), 'c', large('d')], options));
+  await queue.drainBatch(() => Promise.reject(new RetryAfter(HOUR)));
+  const { id: z } = await queue.enqueue('z', { delayMs: DAY });
+  expect(await queue.stats()).toMatchObject({ waiting: 0, delayed: 5 });
+  expect(await pathsOf(line, /\/\d{14}-/)).toHaveLength(2);
+  const [a, b, c, d] = results.map(({ id }) => id);
+  const expectNoLeak = async () => {
+    await queue.purge();
+    await until(async () => (await line.sweep()) && (await objectKeys(line)).length === 0);
+  };
+  return { ...fixture, ids: { a, b, c, d, z }, expectNoLeak };
+}
+
+test('retry brings back every retry that waits in the timers, with its attempts, and no delayed message', async () => {
+  const { queue, expectNoLeak } = await deferred();
+  expect(await queue.retry()).toBe(4);
+  expect(await queue.stats()).toMatchObject({ waiting: 4, delayed: 1 });
+  expect(await drained(queue, withAttempt)).toEqual(['a2', 'b2', 'c2', 'd2']);
+  expect(await queue.retry()).toBe(0);
+  await expectNoLeak();
+});
+
+test('retry takes one message out of a timer, and the others come when they are due', async () => {
+  const { queue, ids, travelTo, expectNoLeak } = await deferred();
+  for (const id of [ids.b, ids.a]) expect(await queue.retry(id)).toBe(1);
+  expect(await drained(queue, withAttempt)).toEqual(['b2', 'a2']);
+  for (const id of [ids.a, ids.z]) {
+    expect([await codeOf(queue.retry(id)), await codeOf(queue.skip(id))]).toEqual(['NOT_FOUND', 'NOT_FOUND']);
+  }
+  expect(await queue.stats()).toMatchObject({ waiting: 0, delayed: 3 });
+  await travelTo(Date.now() + 2 * HOUR);
+  expect(await drained(queue, withAttempt)).toEqual(['c2', 'd2']);
+  await expectNoLeak();
+});
+
+test('skip makes a dead letter of a retry in the timers, and tells its fan-in', async () => {
+  const { line, queue, ids, expectNoLeak } = await deferred({ fanIn: { name: 'f', member: 'm' } });
+  const fanIn = await line.createFanIn('f', { parties: 2, queue: 'q' });
+  for (const id of [ids.d, ids.a, ids.b, ids.c]) await queue.skip(id);
+  expect(await queue.stats()).toMatchObject({ waiting: 0, delayed: 1, dead: 4 });
+  expect(await fanIn.status()).toMatchObject({ failed: 1 });
+  await line.sweep();
+  const letters = await listed(queue.deadLetters(), async (letter) => `${await initial(letter)}${letter.attempts}`);
+  expect(letters.sort()).toEqual(['a1', 'b1', 'c1', 'd1']);
+  await queue.redrive();
+  expect((await drained(queue, withAttempt)).sort()).toEqual(['a1', 'b1', 'c1', 'd1']);
+  await expectNoLeak();
+});
+
+test('operators who take from one timer at once, one with a lost reply, get each message once', async () => {
+  const { zk, queue, direct, ids, expectNoLeak } = await deferred();
+  const lost = zk.loseReply(isTake);
+  expect(await Promise.all([queue.retry(ids.c), direct.retry(ids.a), direct.retry(ids.d)])).toEqual([1, 1, 1]);
+  await lost;
+  const [one, other] = await Promise.all([queue.retry(), direct.retry()]);
+  expect(one + other).toBe(1);
+  expect((await drained(queue, initial)).sort()).toEqual(['a', 'b', 'c', 'd']);
+  await expectNoLeak();
+});
+
+test.each([
+  ['purge', ({ queue }) => queue.purge(), []],
+  ['move', ({ line }) => line.sweep(), ['a', 'c', 'd']],
+])('a %s that has read a timer leaves alone a message that is then taken out of it', async (_, act, others) => {
+  const fixture = await deferred();
+  const { zk, queue, direct, ids, travelTo } = fixture;
+  await travelTo(Date.now() + 2 * HOUR);
+  const stop = zk.onRequest(async (request) => {
+    if (!isTake(request)) return;
+    stop();
+    await direct.skip(ids.b);
+  });
+  await act(fixture);
+  expect(await drained(queue, initial)).toEqual(others);
+  expect(await listed(queue.deadLetters(), initial)).toEqual(['b']);
+  expect((await queue.stats()).delayed).toBe(others.length > 0 ? 1 : 0);
+});
+
+test('a slow redrive of a skipped retry does not take the letter that its message has become since', async () => {
+  const { s3, queue, direct } = await proxied({ ordering: 'none' });
+  const { id } = await direct.enqueue('a');
+  await direct.drain(() => Promise.reject(new RetryAfter(HOUR)));
+  await direct.skip(id);
+  const stop = s3.onRequest(async () => {
+    stop();
+    await direct.redrive();
+    await direct.drain(() => Promise.reject(new PermanentError('no')));
+  });
+  await queue.redrive();
+  expect([...(await drained(direct)), ...(await listed(direct.deadLetters()))]).toEqual(['a']);
+});

@@ -1,0 +1,40 @@
+import { expect, test } from 'vitest';
+import { until } from '../harness/line.ts';
+import { drained, fill, gate, numbered, settled, testQueue } from './fixture.ts';
+
+test('a worker frees the segments that are finished, and fetches none twice', async () => {
+  const { line, queue, payloads } = await testQueue();
+  for (const bodies of [['a0', 'a1'], ['a2', 'a3'], ['a4']]) await fill(queue, bodies);
+  const reader = (await line.queues.current('jobs')).partitions[0].reader(0);
+  const inMemory = () => [0, 2, 4].filter((offset) => reader.cached([offset]));
+  const [reached, held] = [gate(), gate()];
+
+  queue.consume(async (message) => {
+    if ((await message.text()) !== 'a3') return;
+    reached.open();
+    await held.opened;
+  });
+  await reached.opened;
+  await until(() => inMemory().includes(4));
+  const midway = inMemory();
+  held.open();
+  expect(midway).toEqual([2, 4]);
+  await until(() => inMemory().length === 0);
+  expect(payloads.counters.get).toBe(3);
+});
+
+test('a worker does not free the finished segments that a replay on its connection has fetched ahead', async () => {
+  const { queue, elsewhere, proxied, idle } = await testQueue({ ordering: 'none' });
+  // Each is over half a segment, so the replay appends as it reads.
+  for (const _ of numbered(8)) await fill(queue, numbered(501));
+  await drained(await elsewhere(), 1000);
+  const far = await proxied();
+  const worker = far.queue.consumeBatch(() => {}, { maxMessages: 1000 });
+  await idle(1);
+  // The worker finishes the earlier copies before the replay gets on.
+  far.s3.onRequest(async ({ operation }) => void (operation === 'PutObject' && (await settled(queue))));
+  expect(await far.queue.replay()).toBe(8 * 501);
+  await worker.stop();
+  const fetched = far.s3.requests.filter(({ operation }) => operation === 'GetObject').map(({ key }) => key);
+  expect(fetched).toEqual([...new Set(fetched)]);
+});

@@ -1,0 +1,145 @@
+import { expect, test } from 'vitest';
+import type { Message } from '../../lib/index.ts';
+import { until } from '../harness/line.ts';
+import type { ProxiedRequest } from '../harness/zookeeper-proxy.ts';
+import { aborted, drained, fill, gate, numbered, settled, testQueue } from './fixture.ts';
+
+const writes = (part: string) => (request: ProxiedRequest) => request.ops.some(({ path }) => path.includes(part));
+
+function recorder() {
+  const seen: string[] = [];
+  return { seen, handler: async ({ text, attempt }: Message) => void seen.push(`${await text()}/${attempt}`) };
+}
+
+test.each(['loseReply', 'loseRequest'] as const)(
+  'with %s on claims and acknowledgements, each message comes once, in order',
+  async (fault) => {
+    const { queue, proxied } = await testQueue();
+    await fill(queue, numbered(8));
+    const far = await proxied();
+    const lost = far.zookeeper[fault](writes('/ledger'), { times: 5 });
+    expect(await drained(far.queue)).toEqual(numbered(8));
+    await lost;
+  },
+);
+
+test('lost replies leave a worker one presence and one place in the idle line', async () => {
+  const { queue, proxied, idle, ephemerals } = await testQueue();
+  const far = await proxied();
+  const lost = ['/workers/', '/idle/'].map((part) => far.zookeeper.loseReply(writes(part)));
+  const worker = far.queue.consume(() => {});
+  await Promise.all(lost);
+  await fill(queue, ['a']);
+  await settled(queue);
+  await idle(1);
+  expect(await ephemerals()).toHaveLength(2);
+  await worker.stop();
+  expect(await ephemerals()).toEqual([]);
+});
+
+test('an idle worker whose session expires takes the next message', async () => {
+  const { queue, proxied, idle } = await testQueue();
+  const far = await proxied();
+  const { seen, handler } = recorder();
+  far.queue.consume(handler);
+  await idle(1);
+  await far.zookeeper.expireSessions();
+  await fill(queue, ['a']);
+  await settled(queue);
+  expect(seen).toEqual(['a/1']);
+});
+
+test('an outage of ZooKeeper that outlasts the session aborts the handler, but does not use up its message', async () => {
+  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  await fill(queue, ['a', 'b']);
+  const far = await proxied({ sessionTimeoutMs: 2000 });
+  const seen: string[] = [];
+  let lost = 0;
+  far.queue
+    .consume(async (message) => {
+      if (seen.push(await message.text()) > 1) return;
+      far.zookeeper.down();
+      await aborted(message);
+      far.zookeeper.up();
+    })
+    .on('lost', () => lost++);
+  await settled(queue);
+  expect({ seen, lost }).toEqual({ seen: ['a', 'a', 'b'], lost: 1 });
+});
+
+test('a drain rides out a short outage of ZooKeeper', async () => {
+  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  await fill(queue, ['a', 'b']);
+  const far = await proxied();
+  const { seen, handler } = recorder();
+  void far.zookeeper.loseReply(writes('/ledger'), { times: 2, thenDown: true }).then(() => {
+    setTimeout(far.zookeeper.up, 200);
+  });
+  expect(await far.queue.drain(handler)).toEqual({ completed: 2, failed: 0, remaining: 0 });
+  expect(seen).toEqual(['a/1', 'b/1']);
+});
+
+test('while S3 is down a drain says so and a worker waits, and neither spends an attempt', async () => {
+  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  await fill(queue, ['a', 'b']);
+  const far = await proxied({ timeoutMs: 2000 });
+  const { seen, handler } = recorder();
+  far.s3.down();
+  await expect(far.queue.drain(handler)).rejects.toMatchObject({ code: 'UNAVAILABLE' });
+  far.queue.consume(handler).once('error', far.s3.up);
+  await settled(queue);
+  expect(seen).toEqual(['a/1', 'b/1']);
+});
+
+test('a fetch that is slower than the lease costs no attempt, and the message runs once', async () => {
+  const { queue, proxied } = await testQueue({ maxAttempts: 1, handlerTimeoutMs: 500 });
+  await fill(queue, ['a']);
+  const far = await proxied();
+  const { seen, handler } = recorder();
+  const fetch = gate();
+  far.s3.onRequest(() => fetch.opened);
+  let ledgerWrites = 0;
+  far.zookeeper.onRequest((request) => {
+    if (writes('/ledger')(request) && ++ledgerWrites === 2) fetch.open();
+  });
+  expect(await far.queue.drain(handler)).toEqual({ completed: 1, failed: 0, remaining: 0 });
+  expect(seen).toEqual(['a/1']);
+});
+
+test('stop() does not wait for a fetch that hangs', async () => {
+  const { queue, proxied } = await testQueue();
+  await fill(queue, ['a']);
+  const far = await proxied({ timeoutMs: 120_000 });
+  far.s3.silence();
+  const worker = far.queue.consume(() => {});
+  await until(() => far.s3.requests.length > 0);
+  await worker.stop();
+  expect(far.s3.requests).toHaveLength(1);
+  expect(await queue.peek()).toMatchObject([{ state: 'waiting', attempts: 0 }]);
+});
+
+test.each(['/ledger', '/workers'])(
+  'a busy worker learns that its message was released, though its first read of %s fails',
+  async (part) => {
+    const { queue, proxied } = await testQueue({ ordering: 'none' });
+    const [id] = await fill(queue, ['a', 'b']);
+    const far = await proxied({ timeoutMs: 1000 });
+    const failed = gate();
+    let held: Message | undefined;
+    far.queue
+      .consume((message) => {
+        held ??= message;
+        return aborted(message);
+      })
+      .on('error', () => failed.open());
+    await until(() => held);
+    // With another worker's lease in the ledger, it reads who is present too.
+    queue.consume(aborted);
+    await settled(queue, { inFlight: 2 });
+    far.zookeeper.onRequest(({ path }) => (path?.endsWith(part) ? failed.opened : undefined));
+    await queue.release(id);
+    await failed.opened;
+    await until(() => held?.signal.aborted, 10_000);
+    expect(held?.signal.reason).toMatchObject({ code: 'LEASE_LOST' });
+  },
+);

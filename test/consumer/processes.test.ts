@@ -1,0 +1,79 @@
+import { expect, test } from 'vitest';
+import type { Message } from '../../lib/index.ts';
+import { until } from '../harness/line.ts';
+import { SESSION_MS, workerProcess } from '../harness/worker-process.ts';
+import { fill, gate, numbered, settled, testQueue } from './fixture.ts';
+
+test('four processes racing on a new queue never run a message twice or two at once, and then exit', async () => {
+  const { line, queue } = await testQueue();
+  const options = { root: line.root, queue: 'jobs', concurrency: 2, sessionTimeoutMs: 20_000 };
+  const workers = await Promise.all(numbered(4).map(() => workerProcess(options)));
+  for (const worker of workers) worker.go();
+  await Promise.all(numbered(100).map((body) => queue.enqueue(body)));
+  await settled(queue, { waiting: 0, inFlight: 0, workers: 4 });
+  for (const worker of workers) worker.close();
+  expect(await Promise.all(workers.map(({ ended }) => ended))).toEqual(new Array(4).fill([0, null]));
+
+  const events = workers.flatMap(({ seen }) => [...seen('start'), ...seen('end')]).sort((a, b) => a.at - b.at);
+  expect(events.map(({ type, body }) => `${type} ${body}`)).toEqual(
+    numbered(100).flatMap((body) => [`start ${body}`, `end ${body}`]),
+  );
+});
+
+test('a frozen worker is replaced, and when it goes on it is aborted, refused and starts nothing', async () => {
+  const { line, queue, idle } = await testQueue();
+  const [id] = await fill(queue, ['hold', 'next']);
+  const frozen = await workerProcess({ root: line.root, queue: 'jobs' });
+  frozen.go();
+  const first = await until(() => frozen.seen('start')[0]);
+  const taken: Message[] = [];
+  const finish = gate();
+  queue.consume((message) => {
+    taken.push(message);
+    return finish.opened;
+  });
+  await idle(1);
+
+  frozen.child.kill('SIGSTOP');
+  const second = await until(() => taken[0], SESSION_MS + 3000);
+  expect(second).toMatchObject({ id, attempt: 2 });
+  expect(second.fencingToken).toBeGreaterThan(first.fencingToken);
+  frozen.child.kill('SIGCONT');
+  await until(() => frozen.seen('end').length > 0 && frozen.seen('lost').length > 0);
+  await idle(1);
+  expect(frozen.seen('end')).toMatchObject([{ id, aborted: true }]);
+  expect(frozen.seen('start')).toHaveLength(1);
+  expect(frozen.seen('completed')).toEqual([]);
+  expect(await queue.stats()).toMatchObject({ inFlight: 1, waiting: 1 });
+  finish.open();
+  await settled(queue);
+});
+
+test('when a worker is killed, what it was running comes again and what it finished after that does not', async () => {
+  const { line, queue } = await testQueue({ ordering: 'none' });
+  const [first, second] = await fill(queue, ['hold', 'quick']);
+  const worker = await workerProcess({ root: line.root, queue: 'jobs', concurrency: 2 });
+  worker.go();
+  await until(() => worker.seen('completed').some(({ id }) => id === second));
+  worker.child.kill('SIGKILL');
+  const seen: string[] = [];
+  queue.consume(({ id }) => seen.push(id));
+  await settled(queue);
+  expect(seen).toEqual([first]);
+});
+
+test('a message that kills its process uses up its own attempts, and none of its neighbours', async () => {
+  const { line, queue } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  const [, poison] = await fill(queue, ['slow1', 'kill', 'slow2']);
+  const options = { root: line.root, queue: 'jobs', concurrency: 3 };
+  const workers = await Promise.all(numbered(2).map(() => workerProcess(options)));
+  for (const worker of workers) {
+    worker.go();
+    expect(await worker.ended).toEqual([null, 'SIGKILL']);
+  }
+  const rest: string[] = [];
+  queue.consume(async ({ text }) => rest.push(await text()));
+  await settled(queue);
+  expect(await queue.deadLetters()).toMatchObject([{ id: poison, error: expect.stringContaining('died') }]);
+  expect([...workers.flatMap(({ seen }) => seen('end').map(({ body }) => body)), ...rest]).toEqual(['slow1', 'slow2']);
+});

@@ -1,0 +1,80 @@
+import fc from 'fast-check';
+import { expect, test } from 'vitest';
+import { proveAbsent } from '../../lib/consumer/presence.ts';
+import { LIMITS } from '../../lib/core/limits.ts';
+import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
+import { beginChange, emptyLedger, type GroupBacklog, type Ledger, newBacklog } from '../../lib/ledger/ledger.ts';
+import { FAILURES_PER_CHANGE, recordFailure } from '../../lib/ledger/settle.ts';
+import { groupKey, newId } from '../../lib/storage/layout.ts';
+import { MAX_TRANSACTION_BYTES, type Op } from '../../lib/zookeeper/index.ts';
+import { testQueue } from '../consumer/fixture.ts';
+
+const MAX = Number.MAX_SAFE_INTEGER;
+const LONGEST_ROOT = 200;
+
+/** A lag with every field in use, `backlog` messages behind a frontier at `MAX`. */
+function busyBacklog(index: number, backlog: number): GroupBacklog {
+  const [first, last, time] = [MAX - backlog, MAX - 1, Date.UTC(2100)];
+  return {
+    ...newBacklog(groupKey(String(index)), index % 10, first),
+    last,
+    count: Math.ceil(backlog / 2000),
+    attempts: 1_000_000,
+    excused: 1_000_000,
+    suspects: LIMITS.batchMessages,
+    retryAt: time,
+    failed: true,
+    gap: { from: first + Math.floor(backlog / 2), to: last },
+    lease: { owner: newId(), token: MAX - backlog, count: 1000, last, since: time, deadline: time, pulled: true },
+  };
+}
+
+function ledgerOf(backlogs: GroupBacklog[]): Ledger {
+  return { token: MAX, finished: MAX, frontiers: new Array(10).fill(MAX), backlogs };
+}
+
+test('a ledger comes back as it was, up to the largest safe numbers', () => {
+  const backlog = fc
+    .tuple(fc.nat(), fc.integer({ min: 3, max: MAX }), fc.constantFrom('ready', 'exhausted', 'blocked'))
+    .map(([index, backlog, state]) => ({ ...busyBacklog(index, backlog), state }));
+  const property = fc.property(fc.array(backlog), (backlogs) => {
+    expect(decodeLedger(encodeLedger(ledgerOf(backlogs)), 'It')).toEqual(ledgerOf(backlogs));
+  });
+  fc.assert(property, { seed: 3 });
+});
+
+test('a ledger that is cut short or has any byte altered is refused, never misread', () => {
+  const bytes = encodeLedger(ledgerOf([busyBacklog(1, 1000), newBacklog('', 0, MAX - 1)]));
+  for (let at = 0; at < bytes.length; at++) {
+    const altered = Buffer.from(bytes);
+    altered.writeUInt8(bytes.readUInt8(at) ^ 0x10, at);
+    expect(() => decodeLedger(bytes.subarray(0, at), 'It')).toThrow('It is damaged');
+    expect(() => decodeLedger(altered, 'It')).toThrow(at === 0 ? 'Upgrade bucketline' : 'It is damaged');
+  }
+});
+
+test('the largest ledger fits one transaction with its failures and takeovers, and so does its purge', async () => {
+  const { stored, zookeeper } = await testQueue({ ordering: 'group', partitions: 11 });
+  const store = stored.partitions[10]?.ledger;
+  const bytesOf = (ops: Op[] = []) => {
+    return ops.reduce((sum, op) => sum + zookeeper.bytesOf(op) + LONGEST_ROOT - zookeeper.root.length, 0);
+  };
+  // Thirty-four billion unfinished messages in each of the ten logs.
+  const backlogs = Array.from({ length: LIMITS.backlogs }, (_, index) => {
+    const backlog = busyBacklog(index, 2 ** 35 - 1);
+    const { group, priority, first, last, count } = backlog;
+    return index < LIMITS.activeGroups ? backlog : { ...newBacklog(group, priority, first), last, count };
+  });
+  const before = { ledger: ledgerOf(backlogs), version: 2 ** 30 };
+  const change = beginChange(before.ledger);
+  const takeovers = change.ledger.backlogs.slice(0, FAILURES_PER_CHANGE).flatMap((backlog) => {
+    backlog.first++;
+    recordFailure(change, backlog, { error: '語'.repeat(10_000), id: `${newId()}-999` });
+    return proveAbsent(stored, newId());
+  });
+
+  const largest = bytesOf(store?.ops(before, change)) + bytesOf(takeovers);
+  expect(largest).toBeGreaterThan(MAX_TRANSACTION_BYTES / 2);
+  expect(largest).toBeLessThan(MAX_TRANSACTION_BYTES - 10_000);
+  expect(bytesOf(store?.ops(before, beginChange(emptyLedger())))).toBeLessThan(MAX_TRANSACTION_BYTES - 10_000);
+});

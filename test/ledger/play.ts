@@ -1,0 +1,136 @@
+import { deepStrictEqual, equal, ok } from 'node:assert/strict';
+import fc from 'fast-check';
+import { type Claim, claim, type Part } from '../../lib/ledger/claim.ts';
+import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
+import { block, purge, release, removeHead, retryNow } from '../../lib/ledger/intervene.ts';
+import { beginChange, countUnfinished, emptyLedger, type Policy } from '../../lib/ledger/ledger.ts';
+import { expire, settle } from '../../lib/ledger/settle.ts';
+import { type Job, Model } from './model.ts';
+
+const RETRY_MS = 10;
+export const policyOf = (ordering: Policy['ordering']): Policy => {
+  return { ordering, partitions: 1, maxAttempts: 3, retryDelayMs: RETRY_MS, maxRetryDelayMs: RETRY_MS };
+};
+export const demandOf = (batches: number, size = 1, owner = 'w', deadline = 0) => {
+  return { batches, size, suspects: batches, terms: () => ({ owner, deadline, pulled: false }) };
+};
+
+const KINDS = ['append', 'append', 'append', 'claim', 'claim', 'claim', 'settle', 'settle', 'settle'] as const;
+const RARE = ['die', 'tick', 'retry', 'retire', 'release', 'purge', 'forget'] as const;
+const dice = fc.nat(11);
+const steps = fc.array(fc.tuple(fc.constantFrom(...KINDS, ...KINDS, ...RARE), dice, dice, dice), {
+  maxLength: 150,
+  size: 'max',
+});
+type Step = [kind: (typeof KINDS)[number] | (typeof RARE)[number], a: number, b: number, c: number];
+
+/** Plays the same steps on the rules and on the model, and compares them after each. */
+function play(policy: Policy, script: Step[]) {
+  const model = new Model(policy);
+  const loaded = new Set<string>();
+  /** Leases stay here when they are lost, so that late reports are tried too. */
+  const given: { claim: Claim; part: Part; jobs: Job[] }[] = [];
+  let change = beginChange(emptyLedger());
+  let [now, token] = [1, 0];
+  const ends = () => model.logs.map((log) => log.length);
+  const moment = () => ({ now, random: () => 0.5 });
+  const groupAt = (priority: number, offset: number) => {
+    return loaded.has(`${priority}.${offset}`) ? model.logs[priority]?.[offset]?.group : undefined;
+  };
+
+  function take(batches: number, size: number, owner: string, deadline: number) {
+    for (let left = batches; left > 0; ) {
+      const expected = model.runnable(now);
+      const demand = demandOf(left, size, owner, deadline);
+      const { claims, loads } = claim(change, demand, { ends: ends(), groupAt }, policy, now);
+      ok(claims.length <= left);
+      const heads = claims.flatMap((claim) => claim.parts.map((part) => check(claim, part, expected, size)));
+      // Among groups of one priority no order is promised.
+      const rank = (job: Job) => (policy.ordering === 'group' ? job.priority : job);
+      if (size === 1 && loads.length === 0) deepStrictEqual(heads.map(rank), expected.slice(0, left).map(rank));
+      for (const claim of claims) {
+        ok(claim.token > token);
+        token = claim.token;
+      }
+      left -= claims.length;
+      for (const { priority, offset } of loads) loaded.add(`${priority}.${offset}`);
+      if (loads.length === 0 && left > 0) return deepStrictEqual(model.runnable(now), []);
+    }
+  }
+
+  function check(claim: Claim, part: Part, runnable: Job[], size: number) {
+    const head = model.logs[part.priority]?.[part.offsets[0] as number] as Job;
+    ok(runnable.includes(head) && !head.lease, 'it is the turn of the first message');
+    const jobs = model.run(head, part.offsets.length);
+    deepStrictEqual(
+      part.offsets,
+      jobs.map(({ offset }) => offset),
+    );
+    equal(part.attempt, ++head.attempts);
+    equal(claim.suspect, head.suspect);
+    ok(claim.parts.flatMap(({ offsets }) => offsets).length <= (head.suspect ? 1 : size));
+    for (const job of jobs) job.lease = claim;
+    given.push({ claim, part, jobs });
+    return head;
+  }
+
+  function report(which: number, count: number, how: number) {
+    const [lease] = given.splice(which % (given.length || 1), 1);
+    if (!lease) return;
+    const { claim, part, jobs } = lease;
+    const finished = how < 5 ? jobs.length : count % jobs.length;
+    const failure = how < 7 ? undefined : { error: 'no', permanent: how === 11 };
+    const next = part.offsets[finished] ?? (part.offsets.at(-1) as number) + 1;
+    const [verdict] = settle(change, [{ ...claim, ...part, finished, next, failure }], policy, moment());
+    if (jobs[0]?.lease !== claim) return equal(verdict, 'refused');
+    model.settle(jobs, finished, failure, now + RETRY_MS);
+    equal(verdict, jobs[finished]?.exhausted ? 'exhausted' : 'stored');
+  }
+
+  function end(dead?: string) {
+    expire(change, (owner) => owner === dead, policy, moment());
+    model.expire(dead, now);
+  }
+
+  const backlogOf = (job: Job) =>
+    change.ledger.backlogs.find((backlog) => backlog.group === job.group && backlog.priority === job.priority);
+  for (const [kind, a, b, c] of script) {
+    if (kind === 'append')
+      for (let i = 0; i <= c % 3; i++) model.append(a < 8 ? 0 : (a % 2) + 1, `g${(b + i * c) % 3}`);
+    if (kind === 'claim') take((a % 3) + 1, b < 6 ? 1 : b - 4, `w${c % 2}`, c < 8 ? 0 : now + 5);
+    if (kind === 'settle') report(a, b, c);
+    if (kind === 'die') end(`w${a % 2}`);
+    if (kind === 'forget') loaded.clear();
+    if (kind === 'purge') equal(purge(change, ends()), model.purge());
+    if (kind === 'tick') {
+      now += a;
+      end();
+    }
+    if (kind === 'retry') {
+      for (const backlog of change.ledger.backlogs) retryNow(change, backlog, now);
+      model.retry();
+    }
+    for (const job of kind === 'retire' ? model.open.filter(({ exhausted }) => exhausted) : []) {
+      job.gone = a % 2 === 0;
+      (job.gone ? removeHead : block)(change, backlogOf(job) as never);
+    }
+    for (const jobs of kind === 'release' ? model.leases().slice(0, 1) : []) {
+      release(change, backlogOf(jobs[0] as Job) as never);
+      for (const job of jobs) job.lease = undefined;
+    }
+
+    const stored = decodeLedger(encodeLedger(change.ledger), 'The ledger');
+    deepStrictEqual(stored, change.ledger);
+    const inFlight = model.leases().flat().length;
+    deepStrictEqual(countUnfinished(stored, ends()), { waiting: model.open.length - inFlight, inFlight });
+    equal(stored.finished, model.finished);
+    change = beginChange(stored);
+  }
+}
+
+export function compareWithModel(ordering: Policy['ordering'], parameters: { seed: number; numRuns: number }) {
+  fc.assert(
+    fc.property(steps, (script) => void play(policyOf(ordering), script)),
+    parameters,
+  );
+}

@@ -1,0 +1,52 @@
+import { setImmediate as settle } from 'node:timers/promises';
+import { expect, test } from 'vitest';
+import { Slots } from '../../lib/push/slots.ts';
+import { gate } from './target.ts';
+
+/** Jobs are named by their queue's letter and a number. */
+function jobs(limit: number) {
+  const slots = new Slots(limit);
+  const running = new Map<string, () => void>();
+  const start = (name: string, signal = new AbortController().signal) =>
+    slots.run(name[0], signal, () => {
+      const { open, opened } = gate();
+      running.set(name, open);
+      return opened;
+    });
+  const end = async (name: string) => {
+    running.get(name)();
+    running.delete(name);
+    await settle();
+  };
+  return { slots, start, end, running: () => [...running.keys()].sort() };
+}
+
+test('a queue that has taken every slot does not shut another out', async () => {
+  const { start, end, running } = jobs(2);
+  for (const name of ['a1', 'a2', 'a3', 'b1', 'b2']) start(name);
+  expect(running()).toEqual(['a1', 'a2', 'b1']);
+  await end('b1');
+  expect(running()).toEqual(['a1', 'a2', 'b2']);
+});
+
+test('a freed slot goes to the queue that has the fewest', async () => {
+  const { start, end, running } = jobs(4);
+  for (const name of ['a1', 'a2', 'a3', 'b1', 'a4', 'b2']) start(name);
+  await end('a1');
+  expect(running()).toEqual(['a2', 'a3', 'b1', 'b2']);
+  await end('b1');
+  expect(running()).toEqual(['a2', 'a3', 'a4', 'b2']);
+});
+
+test('a delivery that is aborted while it waits never starts, and holds no slot', async () => {
+  const { slots, start, end, running } = jobs(1);
+  const lease = new AbortController();
+  start('a1');
+  const waiting = start('a2', lease.signal);
+  lease.abort(new Error('lease lost'));
+  await expect(waiting).rejects.toThrow('lease lost');
+  expect(slots.idleMs).toBe(0);
+  await end('a1');
+  expect(running()).toEqual([]);
+  expect(slots.idleMs).toBeGreaterThan(0);
+});
