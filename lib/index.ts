@@ -13,7 +13,6 @@ export type { Worker } from './consumer/worker.ts';
 export type { Barrier } from './coordination/barrier/index.ts';
 export { BarrierBrokenError, BarrierTimeoutError } from './coordination/errors.ts';
 export type { FanIn } from './coordination/fan-in/index.ts';
-export type * from './coordination/fan-in/types.ts';
 export type { Lock } from './coordination/lock/index.ts';
 export type {
   ArriveOptions,
@@ -28,6 +27,7 @@ export type * from './coordination/types.ts';
 export type { Source, Target } from './core/endpoints.ts';
 export { BatchError, KeyConflictError } from './core/enqueue-errors.ts';
 export { BucketlineError, type ErrorCode } from './core/errors.ts';
+export type * from './core/fan-in-types.ts';
 export { PermanentError, RetryAfter } from './core/handler-errors.ts';
 export type { Listing } from './core/listing.ts';
 export type { Logger } from './core/logger.ts';

@@ -1,4 +1,4 @@
-import type { Arrived, FanInStatus } from '../coordination/fan-in/types.ts';
+import type { Arrived, FanInStatus } from '../core/fan-in-types.ts';
 import { pathStep, type Transport } from './transport.ts';
 import type { Abortable, FanInOptions } from './types.ts';
 

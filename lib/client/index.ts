@@ -4,9 +4,9 @@ import { Queue } from './queue.ts';
 import { Transport } from './transport.ts';
 import type { ClientOptions, FanInOptions } from './types.ts';
 
-export type { Arrival, Arrived, FanInMessage, FanInStatus } from '../coordination/fan-in/types.ts';
 export { BatchError } from '../core/enqueue-errors.ts';
 export { BucketlineError, type ErrorCode } from '../core/errors.ts';
+export type { Arrival, Arrived, FanInMessage, FanInStatus } from '../core/fan-in-types.ts';
 export { PermanentError, RetryAfter } from '../core/handler-errors.ts';
 export { ResponseError } from './errors.ts';
 export type { FanIn } from './fan-in.ts';

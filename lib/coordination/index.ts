@@ -1,4 +1,5 @@
 import type { Deadline } from '../core/deadline.ts';
+import type { FanInSummary, RefusedArrival } from '../core/fan-in-types.ts';
 import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
 import type { FanInRef } from '../core/message-types.ts';
@@ -11,7 +12,6 @@ import { FanIn } from './fan-in/index.ts';
 import { listRefusals } from './fan-in/refusals.ts';
 import type { FanInQueues } from './fan-in/store.ts';
 import { readSummary } from './fan-in/store.ts';
-import type { FanInSummary, RefusedArrival } from './fan-in/types.ts';
 import { type Kind, listHomes } from './homes.ts';
 import { type Lock, Locks, lockStatus } from './lock/index.ts';
 import {

@@ -1,10 +1,10 @@
 import { setMaxListeners } from 'node:events';
 import { unlessAborted } from '../core/abort.ts';
+import { coalesceByKey } from '../core/coalescer.ts';
 import { type Deadline, sleep, within } from '../core/deadline.ts';
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import type { Stores } from '../storage/stores.ts';
 import type { Session } from '../zookeeper/index.ts';
-import { Batches } from './batches.ts';
 import type { WaitOptions } from './options.ts';
 
 /** How long a caller whose wait is over still gives ZooKeeper to take its withdrawal. */
@@ -40,17 +40,13 @@ export class Scope {
   readonly closing: AbortSignal;
   readonly #closing = new AbortController();
   readonly #pending = new Set<Promise<unknown>>();
-  readonly #shared: Batches<(deadline: Deadline) => Promise<unknown>, unknown>;
+  readonly #share = coalesceByKey();
   #closed = false;
 
   constructor(stores: Stores) {
     this.stores = stores;
     this.closing = this.#closing.signal;
     setMaxListeners(0, this.closing);
-    this.#shared = new Batches(stores, async (works, deadline) => {
-      const result = await works[0](deadline);
-      return works.map(() => result);
-    });
   }
 
   /** The deadline of one call. */
@@ -60,7 +56,7 @@ export class Scope {
 
   /** Does once what many waiters of this process need at the same moment. */
   share<T>(key: string, work: (deadline: Deadline) => Promise<T>): Promise<T> {
-    return this.#shared.add(key, work) as Promise<T>;
+    return this.#share(key, this.stores.timeoutMs, work);
   }
 
   /** Lets work go on with no caller. `close` gives it a moment to finish. */

@@ -1,4 +1,5 @@
 import * as z from 'zod';
+import { Coalescer } from '../core/coalescer.ts';
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { parseInput, quote } from '../core/input.ts';
@@ -6,7 +7,6 @@ import { encodeRecord } from '../core/record.ts';
 import type { Stores } from '../storage/stores.ts';
 import type { Op, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
-import { Batches } from './batches.ts';
 import { homeOf, prepareShard } from './homes.ts';
 
 /** Versions are 32 bits wide, so a counter gives way to a new one after this many numbers. */
@@ -22,22 +22,17 @@ export interface Sequence {
   next(options?: { above?: number }): Promise<number>;
 }
 
-interface Draw {
-  name: string;
-  above: number;
-}
-
 /** Leaves a quadrillion numbers before the end of the safe integers, so that no one call can use a sequence up. */
 const nextOptionsSchema = z.lazy(() => z.strictObject({ above: z.int().min(0).max(8e15).default(0) }));
 
 /** The sequences of one connection, whose concurrent calls share a write. */
 export class Sequences {
-  readonly #draws: Batches<Draw, number>;
+  readonly #timeoutMs: number;
+  readonly #draws: Coalescer<number, number>;
 
-  constructor(stores: Stores) {
-    this.#draws = new Batches({ timeoutMs: stores.timeoutMs, maxItems: CALLS_PER_WRITE }, (draws, deadline) =>
-      draw(stores.zookeeper, draws, deadline),
-    );
+  constructor({ zookeeper, timeoutMs }: Stores) {
+    this.#timeoutMs = timeoutMs;
+    this.#draws = new Coalescer((name, floors, deadline) => draw(zookeeper, name, floors, deadline), CALLS_PER_WRITE);
   }
 
   named(name: string): Sequence {
@@ -45,7 +40,7 @@ export class Sequences {
       name,
       next: async (options = {}) => {
         const { above } = parseInput(nextOptionsSchema, options, 'sequence option');
-        return this.#draws.add(name, { name, above });
+        return this.#draws.add(name, above, this.#timeoutMs);
       },
     };
   }
@@ -55,10 +50,9 @@ export class Sequences {
  * A number is the sequence's base plus the version of its counter, which each call raises by one. No write depends on
  * the count, so processes that come together do not make each other retry.
  */
-function draw(zookeeper: ZooKeeper, draws: [Draw, ...Draw[]], deadline: Deadline): Promise<number[]> {
-  const { name } = draws[0];
+function draw(zookeeper: ZooKeeper, name: string, floors: number[], deadline: Deadline): Promise<number[]> {
   const home = homeOf('sequences', name);
-  const above = Math.max(...draws.map((one) => one.above));
+  const above = Math.max(...floors);
   return retryOnConflict(`advance sequence ${quote(name)}`, deadline, async () => {
     const base = (await readRecord<{ base: number }>(zookeeper, home, deadline))?.value.base;
     if (base === undefined) {
@@ -75,7 +69,7 @@ function draw(zookeeper: ZooKeeper, draws: [Draw, ...Draw[]], deadline: Deadline
     if (count < NUMBERS_PER_COUNTER && base + count >= above) {
       const ops: Op[] = [
         { op: 'check', path: `${counter}-open` },
-        ...draws.map((): Op => ({ op: 'set', path: counter })),
+        ...floors.map((): Op => ({ op: 'set', path: counter })),
       ];
       const commit = await zookeeper.commit(ops, deadline);
       if (commit.outcome === 'committed')
@@ -99,7 +93,7 @@ function createCounter(home: string, base: number): Op[] {
 /** Closes the counter first, so that its count stands still. Bases only rise, so no path is used twice. */
 async function replaceCounter(
   zookeeper: ZooKeeper,
-  { name, home, base, above }: Draw & { home: string; base: number },
+  { name, home, base, above }: { name: string; home: string; base: number; above: number },
   deadline: Deadline,
 ): Promise<void> {
   const counter = `${home}/${base}`;

@@ -1,10 +1,10 @@
 import { timingSafeEqual } from 'node:crypto';
+import { coalesceByKey } from '../core/coalescer.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import type { Runtime } from '../library/runtime.ts';
 import { HttpError } from './problems.ts';
-import { sharedCalls } from './shared-calls.ts';
-import { digest, findToken, type Scope, tokenId } from './tokens.ts';
+import { digest, findToken, type Scope, type TokenInfo, tokenId } from './tokens.ts';
 
 /** Who may use a route: anyone, only the admin, or a token with any one of some scopes. */
 export type Access = 'public' | 'admin' | Scope | Scope[];
@@ -43,7 +43,11 @@ function faultOf(token: string): string | undefined {
 /** Makes the function that tells from an Authorization header who is calling. */
 export function authenticator(runtime: Runtime): (authorization: string | undefined) => Promise<Caller> {
   const admin = digest(adminTokenOf(runtime.env));
-  const find = sharedCalls(async (token) => findToken((await runtime.connection()).stores, token));
+  const share = coalesceByKey();
+  const find = async (token: string): Promise<TokenInfo | undefined> => {
+    const { stores } = await runtime.connection();
+    return share(token, stores.timeoutMs, (deadline) => findToken(stores, token, deadline));
+  };
   return async (authorization) => {
     const token = /^\s*bearer +(\S+)\s*$/i.exec(authorization ?? '')?.[1];
     if (!token) {

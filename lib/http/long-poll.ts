@@ -22,7 +22,7 @@ export async function longPoll<T>(
   let refusal: unknown;
   const check = async (): Promise<void> => {
     try {
-      if (token && !(await findToken(stores, token, watch))) throw invalidToken();
+      if (token && !(await findToken(stores, token, { watch }))) throw invalidToken();
     } catch (error) {
       refusal = error;
       controller.abort(error);

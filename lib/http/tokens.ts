@@ -5,7 +5,7 @@ import { BucketlineError } from '../core/errors.ts';
 import { parseInput, quote } from '../core/input.ts';
 import { queueNameSchema } from '../core/settings.ts';
 import type { Stores } from '../storage/stores.ts';
-import type { Watch } from '../zookeeper/index.ts';
+import type { ReadOptions } from '../zookeeper/index.ts';
 import { createRecord, readRecord } from '../zookeeper/records.ts';
 import { boundedArray } from './fields.ts';
 import { HTTP_LIMITS } from './limits.ts';
@@ -107,11 +107,11 @@ export function tokenId(token: string): string | undefined {
 }
 
 /** What a token may do. The read is fresh, because a lagging ZooKeeper server may still hold a revoked one. */
-export async function findToken(stores: Stores, token: string, watch?: Watch): Promise<TokenInfo | undefined> {
+export async function findToken(stores: Stores, token: string, read: ReadOptions = {}): Promise<TokenInfo | undefined> {
   const id = tokenId(token);
   if (!id) return undefined;
   const { zookeeper, timeoutMs } = stores;
-  const options = { ...within(timeoutMs), fresh: true, watch };
+  const options = { ...within(timeoutMs), ...read, fresh: true };
   const stored = (await readRecord<StoredToken>(zookeeper, `${TOKENS}/${id}`, options))?.value;
   return stored && timingSafeEqual(Buffer.from(stored.sha256, 'hex'), digest(token)) ? infoOf(id, stored) : undefined;
 }

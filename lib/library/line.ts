@@ -1,13 +1,13 @@
 import { createQueue, deleteQueue, listQueues, watchQueues } from '../admin/queues.ts';
 import type { Barrier } from '../coordination/barrier/index.ts';
 import type { FanIn } from '../coordination/fan-in/index.ts';
-import type { FanInSummary, RefusedArrival } from '../coordination/fan-in/types.ts';
 import type { Coordination } from '../coordination/index.ts';
 import type { Lock } from '../coordination/lock/index.ts';
 import type { BarrierOptions, FanInOptions, ListNamesOptions } from '../coordination/options.ts';
 import type { Sequence } from '../coordination/sequence.ts';
 import type { BarrierStatus, LockStatus } from '../coordination/types.ts';
 import { within } from '../core/deadline.ts';
+import type { FanInSummary, RefusedArrival } from '../core/fan-in-types.ts';
 import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
 import { type ListOptions, listOptionsSchema, type StopOptions, stopOptionsSchema } from '../core/options.ts';

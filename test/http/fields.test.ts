@@ -3,7 +3,6 @@ import { expect, test } from 'vitest';
 import { instant } from '../../lib/http/fields.ts';
 import { parseJson } from '../../lib/http/json.ts';
 import { pathOf, queryOf } from '../../lib/http/request.ts';
-import { sharedCalls } from '../../lib/http/shared-calls.ts';
 
 test.each([
   '2030-01-31T09:00:00Z',
@@ -56,19 +55,4 @@ test('a path is decoded once, whichever gateway passed it on', () => {
 test('brackets and quotes inside strings do not count as nesting', () => {
   const value = { a: `\\"${'['.repeat(100)}\\`, b: '{'.repeat(100) };
   expect(parseJson(Buffer.from(JSON.stringify(value)))).toEqual(value);
-});
-
-test('callers share a call only if it began after they asked', async () => {
-  let calls = 0;
-  const read = sharedCalls(async () => ++calls);
-  expect(await Promise.all([read('a'), read('a'), read('a')])).toEqual([1, 2, 2]);
-  expect(await read('a')).toBe(3);
-});
-
-test('a shared call that failed is not remembered', async () => {
-  let fails = true;
-  const read = sharedCalls(async () => (fails ? Promise.reject(new Error('down')) : 'up'));
-  expect(await Promise.allSettled([read('a'), read('a')])).toMatchObject(Array(2).fill({ status: 'rejected' }));
-  fails = false;
-  expect(await read('a')).toBe('up');
 });

@@ -1,10 +1,11 @@
 import { unlessAborted } from '../../core/abort.ts';
+import { Coalescer } from '../../core/coalescer.ts';
 import type { Deadline } from '../../core/deadline.ts';
 import { BucketlineError, hasCode, messageOf } from '../../core/errors.ts';
+import type { Arrival, Arrived } from '../../core/fan-in-types.ts';
 import { quote } from '../../core/input.ts';
 import { HOUR_MS } from '../../core/limits.ts';
 import type { FanInRef } from '../../core/message-types.ts';
-import { Batches } from '../batches.ts';
 import { homeOf } from '../homes.ts';
 import type { Scope } from '../scope.ts';
 import { countArrivals } from './count.ts';
@@ -12,7 +13,6 @@ import { keepRefusal } from './refusals.ts';
 import { asResult, dueInMs, type Tally, type Verdict } from './rules.ts';
 import type { FanInQueues } from './store.ts';
 import { findFanIn, fire } from './store.ts';
-import type { Arrival, Arrived } from './types.ts';
 
 /** With results of the largest size, this many come to under a third of ZooKeeper's frame. */
 const ARRIVALS_PER_WRITE = 32;
@@ -32,26 +32,24 @@ function isPassing(error: unknown): boolean {
 export class Arrivals {
   readonly queues: FanInQueues;
   readonly #scope: Scope;
-  readonly #batches: Batches<{ name: string; arrival: Arrival }, Answer>;
+  readonly #batches: Coalescer<Arrival, Answer>;
   readonly #timers = new Map<string, NodeJS.Timeout>();
 
   constructor(scope: Scope, queues: FanInQueues) {
     this.queues = queues;
     this.#scope = scope;
-    const limits = { timeoutMs: scope.stores.timeoutMs, maxItems: ARRIVALS_PER_WRITE };
-    this.#batches = new Batches(limits, async (items, deadline) => {
-      const arrivals = items.map(({ arrival }) => arrival);
-      const { verdicts, ...tally } = await countArrivals(scope.stores, items[0].name, arrivals, deadline);
+    this.#batches = new Coalescer(async (name, arrivals, deadline) => {
+      const { verdicts, ...tally } = await countArrivals(scope.stores, name, arrivals, deadline);
       const unsent = await this.attend(tally, deadline);
       return verdicts.map((verdict) => ({ verdict, unsent }));
-    });
+    }, ARRIVALS_PER_WRITE);
     scope.closing.addEventListener('abort', () => {
       for (const timer of this.#timers.values()) clearTimeout(timer);
     });
   }
 
   async byCall(name: string, arrival: Arrival): Promise<Arrived> {
-    const { verdict, unsent } = await this.#batches.add(name, { name, arrival });
+    const { verdict, unsent } = await this.#batches.add(name, arrival, this.#scope.stores.timeoutMs);
     if (verdict === 'stranger') {
       throw new BucketlineError(
         'INVALID_INPUT',
@@ -87,7 +85,7 @@ export class Arrivals {
     }
     let reason: string;
     try {
-      const answer = this.#batches.add(name, { name, arrival });
+      const answer = this.#batches.add(name, arrival, this.#scope.stores.timeoutMs);
       const { verdict } = await (deadline.signal ? unlessAborted(deadline.signal, answer) : answer);
       if (verdict === 'counted' || verdict === 'duplicate') return;
       reason = verdict === 'late' ? 'The fan-in was full or had timed out.' : 'The member is not among the parties.';

@@ -1,5 +1,6 @@
 import type { Deadline } from '../../core/deadline.ts';
 import { BucketlineError } from '../../core/errors.ts';
+import type { Arrival } from '../../core/fan-in-types.ts';
 import { quote } from '../../core/input.ts';
 import { encodeRecord } from '../../core/record.ts';
 import type { Stores } from '../../storage/stores.ts';
@@ -8,7 +9,6 @@ import { retryOnConflict } from '../../zookeeper/records.ts';
 import { hashOf } from '../homes.ts';
 import { admit, type Slot, type Tally, type Verdict } from './rules.ts';
 import { type FoundFanIn, readAllSlots, readSlots, requireFanIn } from './store.ts';
-import type { Arrival } from './types.ts';
 
 /**
  * Stores some arrivals in one transaction. Members tend to finish together, and most would lose a compare-and-set on a

@@ -1,4 +1,5 @@
 import { BucketlineError } from '../../core/errors.ts';
+import type { Arrived, FanInStatus } from '../../core/fan-in-types.ts';
 import { parseInput, quote } from '../../core/input.ts';
 import { retryOnConflict } from '../../zookeeper/records.ts';
 import {
@@ -13,7 +14,6 @@ import type { Scope } from '../scope.ts';
 import type { Arrivals } from './arrivals.ts';
 import { asResult, type Definition, failuresIn, messageFrom, summaryOf } from './rules.ts';
 import { createFanIn, readAllSlots, removal, requireFanIn } from './store.ts';
-import type { Arrived, FanInStatus } from './types.ts';
 
 /** A barrier for functions, which cannot wait: once all its members have arrived, it enqueues one message. */
 export class FanIn {

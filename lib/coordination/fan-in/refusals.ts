@@ -1,10 +1,10 @@
 import type { Deadline } from '../../core/deadline.ts';
+import type { RefusedArrival } from '../../core/fan-in-types.ts';
 import { decodeRecord } from '../../core/record.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { createRecord } from '../../zookeeper/records.ts';
 import { childPaths, hashOf } from '../homes.ts';
 import { KEEP_MS, LIMITS } from '../limits.ts';
-import type { RefusedArrival } from './types.ts';
 
 // A message that has ended has no caller to throw to, so an arrival that cannot be counted is kept here to be seen.
 const REFUSED = '/fan-ins/refused';

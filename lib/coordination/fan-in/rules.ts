@@ -1,8 +1,8 @@
 import { BucketlineError, messageOf } from '../../core/errors.ts';
+import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from '../../core/fan-in-types.ts';
 import { refuseLoss } from '../../core/json.ts';
 import type { Named } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
-import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from './types.ts';
 
 /** What a fan-in is made with. Making it again with anything else is a conflict. */
 export interface Definition {

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Deadline } from '../../core/deadline.ts';
 import { BucketlineError } from '../../core/errors.ts';
+import type { FanInSummary } from '../../core/fan-in-types.ts';
 import { quote } from '../../core/input.ts';
 import type { MessageOptions } from '../../core/options.ts';
 import { decodeRecord } from '../../core/record.ts';
@@ -33,7 +34,6 @@ import {
   summaryOf,
   type Tally,
 } from './rules.ts';
-import type { FanInSummary } from './types.ts';
 
 /** What fan-ins need of the queues that they report to. */
 export interface FanInQueues {

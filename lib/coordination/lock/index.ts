@@ -1,9 +1,9 @@
+import { Coalescer } from '../../core/coalescer.ts';
 import type { Deadline } from '../../core/deadline.ts';
 import { BucketlineError } from '../../core/errors.ts';
 import { parseInput, quote } from '../../core/input.ts';
 import { decodeRecord } from '../../core/record.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
-import { Batches } from '../batches.ts';
 import { changeState, find, homeOf, readTimeouts } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
 import { type WaitOptions, waitOptionsSchema } from '../options.ts';
@@ -26,13 +26,13 @@ export interface Lock {
 export class Locks {
   readonly #scope: Scope;
   /** Callers that come together look for the tail once, and so join it in the order of their calls. */
-  readonly #tails: Batches<string, Tail>;
+  readonly #tails: Coalescer<void, Tail>;
 
   constructor(scope: Scope) {
     this.#scope = scope;
-    this.#tails = new Batches(scope.stores, async (names, deadline) => {
-      const tail = await findTail(scope.stores.zookeeper, names[0], deadline);
-      return names.map((_, index) => ({ ...tail, length: tail.length + index }));
+    this.#tails = new Coalescer(async (name, callers, deadline) => {
+      const tail = await findTail(scope.stores.zookeeper, name, deadline);
+      return callers.map((_, index) => ({ ...tail, length: tail.length + index }));
     });
   }
 
@@ -55,7 +55,7 @@ export class Locks {
   }
 
   async #tail(name: string): Promise<Tail> {
-    const tail = await this.#tails.add(name, name);
+    const tail = await this.#tails.add(name, undefined, this.#scope.stores.timeoutMs);
     if (tail.length < LIMITS.lockWaiters) return tail;
     throw new BucketlineError('OVERLOADED', `Lock ${quote(name)} has ${LIMITS.lockWaiters} callers. Try again later.`);
   }

@@ -1,8 +1,8 @@
 import * as z from 'zod';
-import type { Arrived, FanInStatus, FanInSummary, RefusedArrival } from '../../coordination/fan-in/types.ts';
 import { hashOf } from '../../coordination/homes.ts';
 import { type ArriveOptions, arriveOptionsSchema, fanInOptionsSchema, nameSchema } from '../../coordination/options.ts';
 import { hasCode } from '../../core/errors.ts';
+import type { Arrived, FanInStatus, FanInSummary, RefusedArrival } from '../../core/fan-in-types.ts';
 import { wakeIfIdle } from '../../lambda/wake.ts';
 import type { Line } from '../../library/line.ts';
 import { assertSees, type Caller, sees } from '../access.ts';
