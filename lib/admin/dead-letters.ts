@@ -37,8 +37,9 @@ export async function* listDeadLetters(
     yield* await Promise.all(
       letters.map(async (letter) => {
         const { name: cursor, priority, attempts, error, entry } = letter;
-        const view = viewOf(queue, priority, await deadLetters.message(letter, queue.deadline()));
-        return { ...view, cursor, attempts, error, failedAt: new Date(entry.at) };
+        const message = await deadLetters.message(letter, queue.deadline());
+        const stack = message.header.failure?.stack;
+        return { ...viewOf(queue, priority, message), cursor, attempts, error, stack, failedAt: new Date(entry.at) };
       }),
     );
   }
@@ -98,7 +99,7 @@ async function redriveSome(
   const letters = all.slice(0, countThatFit(stored));
   const messages = stored
     .slice(0, letters.length)
-    .map((message) => portable(message, { attempts: undefined, again: true }));
+    .map((message) => portable(message, { attempts: undefined, failure: undefined, again: true }));
   // A large body stays where it is, and its new entry owns it.
   const segments = letters.map(({ entry }) => entry.segment);
   const writer = new LogWriter(log, encodeSegment(newId(), messages));

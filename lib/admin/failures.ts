@@ -59,6 +59,7 @@ export async function* blocked(
         cursor,
         attempts,
         error: failure.error,
+        stack: failure.stack,
         failedAt: new Date(failure.at),
       };
     });

@@ -171,11 +171,13 @@ export class Endings {
       attempts: (message.header.attempts ?? 0) + backlog.attempts,
       error,
     };
-    return this.giveUp(message, first, facts, signal).catch((cause: unknown) => {
-      // With no room among the dead letters it blocks, so that nothing is dropped.
-      if (always || !hasCode(cause, 'OVERLOADED')) throw cause;
-      return undefined;
-    });
+    return this.giveUp(portable(message, { failure: { error, stack: failure?.stack } }), first, facts, signal).catch(
+      (cause: unknown) => {
+        // With no room among the dead letters it blocks, so that nothing is dropped.
+        if (always || !hasCode(cause, 'OVERLOADED')) throw cause;
+        return undefined;
+      },
+    );
   }
 
   /** Moves as many of the retries as fit in one segment, and gives their number. */

@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { sleep } from '../core/deadline.ts';
-import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
-import { PermanentError, RetryAfter } from '../core/handler-errors.ts';
+import { BucketlineError, hasCode } from '../core/errors.ts';
+import { describeFailure, PermanentError, RetryAfter } from '../core/handler-errors.ts';
 import type { Message } from '../core/types.ts';
 import type { Claim, Part } from '../ledger/claim.ts';
 import type { Outcome } from '../ledger/settle.ts';
@@ -238,10 +238,13 @@ function runnableOf(parts: Item[][]): Item[] {
   return runnable.length === 1 ? (runnable[0] as Item[]) : runnable.flat();
 }
 
-/** A failure does not count if S3 was down, or if what failed the batch was another message's damaged body. */
+/**
+ * A damaged message fails even if its handler caught the error. A failure does not count if S3 was down, or if what
+ * failed the batch was another message's damaged body.
+ */
 function fairResult(item: Item, result: HandlerResult, faults: Error[]): HandlerResult | undefined {
-  if ('value' in result) return result;
   if (isDamaged(item)) return { error: item.fault };
+  if ('value' in result) return result;
   return faults.some((fault) => isOutage(fault) || fault === result.error) ? undefined : result;
 }
 
@@ -261,7 +264,7 @@ function outcomeOf({ owner, token }: Claim, { group, priority, offsets }: Part, 
   const { error } = head.result;
   outcome.failure = {
     id: head.message.id,
-    error: error instanceof BucketlineError ? `${error.code}: ${error.message}` : messageOf(error),
+    ...describeFailure(error),
     permanent: isDamaged(head) || error instanceof PermanentError,
     retryAfterMs: error instanceof RetryAfter ? error.delayMs : undefined,
     earlierAttempts: head.stored.header.attempts,

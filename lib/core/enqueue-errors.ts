@@ -1,4 +1,4 @@
-import { BucketlineError } from './errors.ts';
+import { BucketlineError, brand } from './errors.ts';
 import { quote } from './input.ts';
 import { LIMITS } from './limits.ts';
 import type { BatchOutcome } from './message-types.ts';
@@ -10,6 +10,10 @@ export class KeyConflictError extends BucketlineError {
   /** The message that holds the key. */
   readonly id: string;
 
+  static {
+    brand(KeyConflictError, 'KeyConflictError');
+  }
+
   constructor(key: string, id: string) {
     super('CONFLICT', `The idempotency key ${quote(key)} was used for message ${id}, which has other content.`);
     this.id = id;
@@ -20,6 +24,10 @@ export class KeyConflictError extends BucketlineError {
 export class BatchError extends BucketlineError {
   /** One for each message, in order. */
   readonly results: BatchOutcome[];
+
+  static {
+    brand(BatchError, 'BatchError');
+  }
 
   constructor(results: BatchOutcome[], cause: BucketlineError) {
     const stored = results.filter((result) => 'id' in result).length;

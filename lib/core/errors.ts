@@ -21,10 +21,26 @@ export class BucketlineError extends Error {
   override name = 'BucketlineError';
   readonly code: ErrorCode;
 
+  static {
+    brand(BucketlineError, 'BucketlineError');
+  }
+
   constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
     super(message, options);
     this.code = code;
   }
+}
+
+/** Makes `instanceof` hold for a class's errors from any installed copy of the package. */
+export function brand(type: { prototype: Error }, name: string): void {
+  const mark = Symbol.for(`bucketline.${name}`);
+  Object.defineProperty(type.prototype, mark, { value: true });
+  Object.defineProperty(type, Symbol.hasInstance, {
+    value(this: object, value: unknown): boolean {
+      // A subclass inherits this method, and must not match its parent's other errors.
+      return this === type ? mark in Object(value) : Function.prototype[Symbol.hasInstance].call(this, value);
+    },
+  });
 }
 
 export function hasCode(error: unknown, ...codes: ErrorCode[]): error is BucketlineError {

@@ -38,5 +38,6 @@ export const LIMITS = {
   deadLetterShards: 16,
   deadLettersPerShard: 2000,
   uploads: 4000,
-  errorChars: 300,
+  errorChars: 1000,
+  stackChars: 2000,
 } as const;

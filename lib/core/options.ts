@@ -88,7 +88,12 @@ export const extendOptionsSchema = z.lazy(() => z.strictObject({ leaseMs: leaseM
 
 export const failOptionsSchema = z.lazy(() =>
   z
-    .strictObject({ error: z.string(), permanent: z.boolean(), retryAfterMs: z.number().min(0).max(LIMITS.delayMs) })
+    .strictObject({
+      error: z.string(),
+      stack: z.string(),
+      permanent: z.boolean(),
+      retryAfterMs: z.number().min(0).max(LIMITS.delayMs),
+    })
     .partial(),
 );
 

@@ -93,6 +93,8 @@ export interface PeekedMessage extends Listed {
 export interface BlockedMessage extends Listed {
   readonly attempts: number;
   readonly error: string;
+  /** Of what the handler threw, if that had one. */
+  readonly stack: string | undefined;
   readonly failedAt: Date;
 }
 

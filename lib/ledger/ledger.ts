@@ -1,3 +1,4 @@
+import type { FailureText } from '../core/handler-errors.ts';
 import type { Settings } from '../core/settings.ts';
 
 export const PRIORITIES = 10;
@@ -53,8 +54,7 @@ export interface Ledger {
   backlogs: GroupBacklog[];
 }
 
-export interface Failure {
-  error: string;
+export interface Failure extends FailureText {
   /** The message's id, which a worker that takes over from another does not know. */
   id?: string;
 }

@@ -1,3 +1,4 @@
+import { cut } from '../core/handler-errors.ts';
 import { LIMITS } from '../core/limits.ts';
 import { backlogName, type Change, type Failure, type GroupBacklog, type Policy } from './ledger.ts';
 
@@ -5,6 +6,7 @@ import { backlogName, type Change, type Failure, type GroupBacklog, type Policy 
 
 /** With the ledger at its bound, this many failures still fit in the transaction. The rest wait for the next. */
 export const FAILURES_PER_CHANGE = 50;
+const FAILURE_CHARS_PER_CHANGE = 12_000;
 /** How long the worker that saw a message exhausted has to retire it, before any other may. */
 const RETIRE_WITHIN_MS = 2000;
 const RAN_OUT = 'The lease ran out before the message was finished.';
@@ -58,7 +60,7 @@ export function settle(change: Change, outcomes: Outcome[], policy: Policy, mome
       verdicts.push('refused');
       continue;
     }
-    if ((outcome.failure || backlog.failed) && change.failures.size + cleared >= FAILURES_PER_CHANGE) break;
+    if ((outcome.failure || backlog.failed) && roomForFailures(change) <= cleared) break;
     if (backlog.failed) cleared++;
     settleLease(change, backlog, outcome, policy, moment);
     verdicts.push(backlog.state === 'exhausted' ? 'exhausted' : 'stored');
@@ -78,13 +80,13 @@ export function expire(change: Change, isGone: (owner: string) => boolean, polic
       const held = dead.get(lease.owner) ?? [];
       held.push(backlog);
       dead.set(lease.owner, held);
-    } else if (lease.deadline > 0 && lease.deadline <= moment.now && change.failures.size < FAILURES_PER_CHANGE) {
+    } else if (lease.deadline > 0 && lease.deadline <= moment.now && roomForFailures(change) > 0) {
       fail(change, backlog, { error: RAN_OUT, retryAfterMs: 0 }, policy, moment);
       expiries.push({ owner: lease.owner, cause: 'timeout' });
     }
   }
   // All of one owner's leases go together, so that none looks as if it had run alone.
-  for (const [owner, held] of [...dead].slice(0, FAILURES_PER_CHANGE - change.failures.size)) {
+  for (const [owner, held] of [...dead].slice(0, roomForFailures(change))) {
     const onlyLease = policy.partitions === 1 && held.length === 1;
     for (const backlog of held) {
       takeOver(change, backlog, onlyLease, policy, moment);
@@ -118,10 +120,21 @@ export function dropFinished({ ledger }: Change): void {
   ledger.backlogs = ledger.backlogs.filter((backlog) => backlog.first <= backlog.last);
 }
 
-export function recordFailure(change: Change, backlog: GroupBacklog, { error, id }: Failure): void {
-  // Control characters would take six bytes each as JSON.
-  const text = error.slice(0, LIMITS.errorChars).replace(/[\p{Cc}\p{Cs}]+/gu, ' ');
-  change.failures.set(backlogName(backlog), { error: text.trim(), id });
+function roomForFailures({ failures }: Change): number {
+  let chars = 0;
+  for (const { error, stack = '' } of failures.values()) chars += error.length + stack.length;
+  return chars < FAILURE_CHARS_PER_CHANGE ? FAILURES_PER_CHANGE - failures.size : 0;
+}
+
+export function recordFailure(change: Change, backlog: GroupBacklog, { error, stack, id }: Failure): void {
+  // Control characters would take six bytes each as JSON, and could steer a terminal.
+  change.failures.set(backlogName(backlog), {
+    error: cut(error, LIMITS.errorChars)
+      .replace(/[\p{Cc}\p{Cs}]+/gu, ' ')
+      .trim(),
+    stack: stack && cut(stack, LIMITS.stackChars).replace(/(?:(?!\n)[\p{Cc}\p{Cs}])+/gu, ' '),
+    id,
+  });
   change.changed = true;
   backlog.failed = true;
 }

@@ -60,9 +60,9 @@ class View implements MessageView {
     return download.on('error', (error) => this.#reading?.downloadFailed(this.id, error));
   };
 
-  /** A worker checks a body before the handler starts. A listing shows a damaged message, and fails only if it is read. */
+  /** Listings and listeners are shown a damaged message, and fail only if they read it. */
   #small(): Buffer {
-    if (this.#reading || isIntact(this.#stored)) return this.#stored.body;
+    if (isIntact(this.#stored)) return this.#stored.body;
     throw corruption(this.#stored.header);
   }
 }

@@ -1,5 +1,6 @@
 import { crc32 } from 'node:zlib';
 import { BucketlineError } from '../core/errors.ts';
+import type { FailureText } from '../core/handler-errors.ts';
 import { LIMITS } from '../core/limits.ts';
 import type { FanInRef } from '../core/message-types.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
@@ -22,6 +23,8 @@ export interface MessageHeader {
   due?: number;
   /** Attempts that it used before it moved out to the timers. */
   attempts?: number;
+  /** Why its last attempt failed, if it has left the log for the timers or the dead letters. */
+  failure?: FailureText;
   /** The log has held this message before, so a replay passes over it. */
   again?: true;
   /** It stands in for a message whose segment could not be read. */
@@ -104,10 +107,19 @@ export function objectsOf(messages: StoredMessage[]): string[] {
 
 /** At least what a message adds to a segment. */
 export function encodedBytes(
-  { contentType, group, attributes, fanIn }: Pick<MessageHeader, 'contentType' | 'group' | 'attributes' | 'fanIn'>,
+  {
+    contentType,
+    group,
+    attributes,
+    fanIn,
+    failure,
+  }: Pick<MessageHeader, 'contentType' | 'group' | 'attributes' | 'fanIn' | 'failure'>,
   bodyBytes: number,
 ): number {
-  const text = group || attributes || fanIn ? Buffer.byteLength(JSON.stringify([group, attributes, fanIn])) : 0;
+  const text =
+    group || attributes || fanIn || failure
+      ? Buffer.byteLength(JSON.stringify([group, attributes, fanIn, failure]))
+      : 0;
   return HEADER_BYTES + 2 * contentType.length + text + bodyBytes;
 }
 
