@@ -1,4 +1,4 @@
-import { drainHandler } from '../lib/lambda/drain.ts';
+import { deliveryHandler } from '../lib/lambda/drain.ts';
 import { lambdaRuntime } from '../lib/lambda/runtime.ts';
 
-export const handler = drainHandler(lambdaRuntime());
+export const handler = deliveryHandler(lambdaRuntime());

@@ -6,11 +6,9 @@ import { drainBatchOptionsSchema, drainOptionsSchema } from './core/options.ts';
 import { parseQueueName } from './core/settings.ts';
 import type { BatchHandler, DrainResult, Handler } from './core/types.ts';
 import type { Line, Queue } from './index.ts';
-import { lambdaRuntime } from './lambda/runtime.ts';
+import { deadlineOf, lambdaRuntime } from './lambda/runtime.ts';
 import { runAsSqs, type SqsHandler } from './lambda/sqs.ts';
 import { wakeIfIdle } from './lambda/wake.ts';
-import type { Runtime } from './library/runtime.ts';
-import { deadlineOf } from './push/timing.ts';
 
 export type { SqsHandler };
 
@@ -24,21 +22,16 @@ const batchSchema = drainBatchOptionsSchema.unwrap().omit(perInvocation);
 // A handler written for Lambda has its process to itself, and Powertools' processors rely on that.
 const sqsSchema = batchSchema.omit({ concurrency: true });
 
-let shared: Runtime | undefined;
-
-function runtime(): Runtime {
-  shared ??= lambdaRuntime();
-  return shared;
-}
+const runtime = lambdaRuntime();
 
 /** The connection that a warm function keeps, made from the environment on first use. Do not close it. */
 export async function warmLine(): Promise<Line> {
-  return (await runtime().connection()).line;
+  return (await runtime.connection()).line;
 }
 
 /** Starts the deployment's drain function if none is running. Call it after enqueuing to a queue with a target. */
 export function wakeDrain(queue: Queue | string): Promise<void> {
-  return wakeIfIdle(runtime(), queue);
+  return wakeIfIdle(runtime, queue);
 }
 
 /** A function that gives the queue's messages to `handler` until the queue is idle or its time runs short. */
@@ -70,7 +63,7 @@ export function sqsHandler(
   const checked = parseInput(sqsSchema, options, 'option');
   return draining(queue, handler, async (found, deadline, context) => {
     const { ordering } = (await found.info()).settings;
-    const call = { queue: found.name, ordering, handler, context, logger: runtime().logger };
+    const call = { queue: found.name, ordering, handler, context, logger: runtime.logger };
     return found.drainBatch((messages) => runAsSqs(call, messages), { ...checked, deadline });
   });
 }

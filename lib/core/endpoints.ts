@@ -8,8 +8,7 @@ const RESERVED_HEADER =
 const TARGET_HEADER_BYTES = 8192;
 
 const METADATA_NAME = /^(metadata|metadata\.goog|metadata\.google\.internal|instance-data(\..*\.internal)?)\.?$/;
-/** Made on first use, to keep it out of a function's cold start. */
-let forbidden: BlockList | undefined;
+const FORBIDDEN = forbiddenAddresses();
 
 function forbiddenAddresses(): BlockList {
   const list = new BlockList();
@@ -41,9 +40,8 @@ export function isLinkLocal(host: string): boolean {
   if (!URL.canParse(url)) return false;
   // The URL parser turns decimal, octal, hexadecimal and short forms into the usual one.
   const { hostname } = new URL(url);
-  forbidden ??= forbiddenAddresses();
-  if (hostname.startsWith('[')) return forbidden.check(hostname.slice(1, -1), 'ipv6');
-  return METADATA_NAME.test(hostname) || forbidden.check(hostname, 'ipv4');
+  if (hostname.startsWith('[')) return FORBIDDEN.check(hostname.slice(1, -1), 'ipv6');
+  return METADATA_NAME.test(hostname) || FORBIDDEN.check(hostname, 'ipv4');
 }
 
 const targetUrl = (): z.ZodType<string, string> =>

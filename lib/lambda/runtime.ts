@@ -1,9 +1,15 @@
+import type { Context } from 'aws-lambda';
 import type { Logger } from '../core/logger.ts';
-import type { Connection } from '../library/connect.ts';
-import { openConnection } from '../library/connect.ts';
+import { type Connection, openConnection } from '../library/connect.ts';
 import type { Runtime } from '../library/runtime.ts';
+
+/** A function keeps this much of its time to give up its znodes and answer before Lambda ends it. */
+const EXIT_MS = 2000;
+/** This is Lambda's longest time-out. */
+const LONGEST_RUN_MS = 900_000;
+
 /**
- * One connection for the life of a warm function. It is made on first use, because a failure while Lambda loads the
+ * Keeps one connection for the life of a warm function. It is made on first use, because a failure while Lambda loads the
  * module could be given no proper answer.
  */
 export function lambdaRuntime(): Runtime {
@@ -35,4 +41,10 @@ function lazyLogger(): Logger {
 
 export function inLambda({ env }: Runtime): boolean {
   return Boolean(env.AWS_LAMBDA_FUNCTION_NAME);
+}
+
+/** The time by which an invocation's work must have ended. A test or a script may call a handler with no context. */
+export function deadlineOf(context: Partial<Context> | undefined, now: number): number {
+  const remainingMs = context?.getRemainingTimeInMillis?.() ?? LONGEST_RUN_MS;
+  return now + remainingMs - Math.min(EXIT_MS, remainingMs / 5);
 }

@@ -4,8 +4,7 @@ import { eachQueue } from '../library/each-queue.ts';
 import type { Line } from '../library/line.ts';
 import type { Queue } from '../library/queue.ts';
 import type { Runtime } from '../library/runtime.ts';
-import { deadlineOf } from '../push/timing.ts';
-import { inLambda } from './runtime.ts';
+import { deadlineOf, inLambda } from './runtime.ts';
 
 interface Figures extends Pick<Stats, 'blockedGroups' | 'dead' | 'oldestAgeMs'> {
   queue: string;
@@ -30,7 +29,7 @@ async function report(line: Line, functionName: string): Promise<void> {
   const read = async (queue: Queue): Promise<Figures> => ({ queue: queue.name, ...(await queue.stats()) });
   const all: Figures[] = [];
   for await (const figures of eachQueue(line, names, read)) all.push(figures);
-  // Not through the logger: CloudWatch must get this line whatever is done to the logs' level or form.
+  // This bypasses the logger, because CloudWatch must get the line whatever the logs' level or form.
   process.stdout.write(`${JSON.stringify(embeddedMetrics(all, functionName, Date.now()))}\n`);
 }
 

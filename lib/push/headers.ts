@@ -1,10 +1,50 @@
+import { createHmac } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
+import * as z from 'zod';
+import { BucketlineError } from '../core/errors.ts';
 import { DAY_MS } from '../core/limits.ts';
 import type { Message } from '../core/types.ts';
 
+export type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
+
+const MIN_KEY_BYTES = 16;
+
+/** The keys in `BUCKETLINE_SIGNING_SECRET`. There may be several, so that one can be replaced without a gap. */
+export function signingKeys(env: NodeJS.ProcessEnv): Buffer[] {
+  const secrets = (env.BUCKETLINE_SIGNING_SECRET ?? '').split(/[\s,]+/).filter(Boolean);
+  if (secrets.length === 0) throw unusable('is not set');
+  return secrets.map((secret) => {
+    const encoded = secret.replace(/^whsec_/, '').replace(/=+$/, '');
+    const padded = encoded.padEnd(Math.ceil(encoded.length / 4) * 4, '=');
+    if (!z.base64().safeParse(padded).success) throw unusable('is not base64');
+    const key = Buffer.from(padded, 'base64');
+    if (key.length < MIN_KEY_BYTES) throw unusable(`has fewer than ${MIN_KEY_BYTES} bytes`);
+    return key;
+  });
+}
+
+/** Makes the headers of Standard Webhooks. Its own package would decode the body as text, and so sign other bytes. */
+export async function sign(keys: Buffer[], id: string, now: number, body: Chunks): Promise<Record<string, string>> {
+  const timestamp = String(Math.floor(now / 1000));
+  const hmacs = keys.map((key) => createHmac('sha256', key).update(`${id}.${timestamp}.`));
+  for await (const chunk of body) for (const hmac of hmacs) hmac.update(chunk);
+  return {
+    'webhook-id': id,
+    'webhook-timestamp': timestamp,
+    'webhook-signature': hmacs.map((hmac) => `v1,${hmac.digest('base64')}`).join(' '),
+  };
+}
+
+function unusable(fault: string): BucketlineError {
+  return new BucketlineError(
+    'INVALID_INPUT',
+    `BUCKETLINE_SIGNING_SECRET ${fault}, so messages for targets are kept and not sent. Make one with: echo "whsec_$(openssl rand -base64 32)"`,
+  );
+}
+
 /** What a target is told about a message. Users' text is percent-encoded, since a header can hold only ASCII. */
-export function describe(queue: string, message: Message): Record<string, string> {
-  // One header for all, because the names of headers lose their case and proxies drop the unusual ones.
+export function headersOf(queue: string, message: Message): Record<string, string> {
+  // The attributes share one header, because the names of headers lose their case and proxies drop the unusual ones.
   const attributes = Object.entries(message.attributes)
     .map((pair) => pair.map(encodeURIComponent).join('='))
     .join('&');

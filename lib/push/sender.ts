@@ -1,20 +1,20 @@
+import type { LookupAddress, LookupAllOptions } from 'node:dns';
 import { lookup } from 'node:dns/promises';
 import http, { type ClientRequest, type IncomingMessage } from 'node:http';
 import https from 'node:https';
-import type { Target } from '../core/endpoints.ts';
+import { isIP, type LookupFunction } from 'node:net';
+import { isLinkLocal, type Target } from '../core/endpoints.ts';
 import { messageOf } from '../core/errors.ts';
 import { RetryAfter } from '../core/handler-errors.ts';
 import { LIMITS } from '../core/limits.ts';
 import type { Message } from '../core/types.ts';
-import { checkedLookup, checkHost } from './addresses.ts';
-import { describe, retryAfterMs } from './headers.ts';
-import { sign } from './signature.ts';
+import { type Chunks, headersOf, retryAfterMs, sign } from './headers.ts';
 
-type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
+type Resolver = (host: string, options: LookupAllOptions) => Promise<LookupAddress[]>;
 
 const REPLY_BYTES = 64 * 1024;
 const REPLY_MS = 1000;
-// Shorter than servers keep an idle connection, so that no request meets one that is just being closed.
+// This is shorter than servers keep an idle connection, so that no request meets one that is just being closed.
 const IDLE_CONNECTION_MS = 1500;
 
 /** POSTs messages to targets, over connections that it keeps until it is closed. */
@@ -33,7 +33,7 @@ export class Sender {
     // The signature goes before the body, so a large one is read twice rather than held.
     const small = message.size <= LIMITS.sharedBodyBytes ? [await message.bytes()] : undefined;
     const signature = await sign(this.#keys, message.id, Date.now(), small ?? (await message.stream()));
-    const headers = { 'user-agent': 'bucketline', ...target.headers, ...describe(queue, message), ...signature };
+    const headers = { 'user-agent': 'bucketline', ...target.headers, ...headersOf(queue, message), ...signature };
     const reply = await this.#post(target, headers, small ?? (await message.stream()), message.signal);
     if (accepted(reply)) return;
 
@@ -59,13 +59,8 @@ export class Sender {
     try {
       const url = new URL(target.url);
       checkHost(url);
-      const agent = url.protocol === 'https:' ? this.#agents.https : this.#agents.http;
-      const request = (url.protocol === 'https:' ? https : http).request(url, {
-        method: 'POST',
-        headers,
-        agent,
-        signal,
-      });
+      const [client, agent] = url.protocol === 'https:' ? [https, this.#agents.https] : [http, this.#agents.http];
+      const request = client.request(url, { method: 'POST', headers, agent, signal });
       return await new Promise((resolve, reject) => {
         timer = setTimeout(() => {
           reject(new Error(`it took more than ${target.timeoutMs} ms`));
@@ -82,6 +77,31 @@ export class Sender {
       clearTimeout(timer);
     }
   }
+}
+
+/** A socket looks up no address that is written out in the URL, so those are checked here. */
+export function checkHost(url: URL): void {
+  const host = url.hostname.replace(/^\[|\]$/g, '');
+  if (isIP(host)) checkAddress(host);
+}
+
+/** Checks the very addresses that the socket will use, so a name cannot change between the check and the request. */
+export function checkedLookup(resolve: Resolver): LookupFunction {
+  return (host, options, done) => {
+    resolve(host, { ...options, all: true })
+      .then((found) => {
+        for (const { address } of found) checkAddress(address);
+        return found;
+      })
+      .then(
+        (found) => (options.all ? done(null, found) : done(null, found[0]?.address ?? '', found[0]?.family)),
+        (error) => done(error, ''),
+      );
+  };
+}
+
+function checkAddress(address: string): void {
+  if (isLinkLocal(address)) throw new Error(`its host has the link-local address ${address}, which is refused`);
 }
 
 function accepted({ statusCode = 0 }: IncomingMessage): boolean {
@@ -103,13 +123,13 @@ async function exchange(request: ClientRequest, body: Chunks): Promise<IncomingM
   return reply;
 }
 
-/** Ends quietly if the connection does, and throws if the body cannot be read. */
+/** Sends the body. It returns early if the connection closes, and throws if the body cannot be read. */
 async function write(request: ClientRequest, body: Chunks): Promise<void> {
   let next = (): void => {};
   request.once('close', () => next());
   for await (const chunk of body) {
     if (request.destroyed) return;
-    // Not `pipeline`, which would wait for a "drain" that Node stops sending once the reply is complete.
+    // `pipeline` would wait for a "drain" that Node stops sending once the reply is complete.
     await new Promise<void>((resolve) => {
       next = resolve;
       request.write(chunk, () => resolve());
@@ -128,7 +148,7 @@ async function discard(reply: IncomingMessage): Promise<void> {
       if (bytes > REPLY_BYTES) break;
     }
   } catch {
-    // The status has already said all that counts.
+    // Only the status decides the outcome, so a reply that breaks off is no failure.
   } finally {
     clearTimeout(timer);
   }

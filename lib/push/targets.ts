@@ -1,27 +1,40 @@
 import { isDeepStrictEqual } from 'node:util';
+import { onAbort } from '../core/abort.ts';
 import { sleep } from '../core/deadline.ts';
+import type { Target } from '../core/endpoints.ts';
 import { hasCode, messageOf } from '../core/errors.ts';
-import type { Message } from '../core/types.ts';
+import type { Message, QueueInfo } from '../core/types.ts';
 import type { Line } from '../library/line.ts';
 import type { Runtime } from '../library/runtime.ts';
-import { type Feed, listFeeds } from './feeds.ts';
+import { signingKeys } from './headers.ts';
+import { DeliveryLimiter, MAX_DELIVERIES } from './limiter.ts';
 import { Sender } from './sender.ts';
-import { signingKeys } from './signature.ts';
-import { Slots } from './slots.ts';
-import { divideRun } from './timing.ts';
 
 const RETRY_MS = 1000;
 /** Watches are only hints, so the queues are also read again this often. */
 const REREAD_MS = 60_000;
+/** How long the next run of the drain function is given to be woken and to start. */
+const HANDOVER_MS = 20_000;
+
+/** A queue that has a target and is not paused. If any of this changes, the queue's worker is replaced. */
+interface Subscription {
+  queue: string;
+  /** This tells the queue from an earlier one of the same name. */
+  createdAt: Date;
+  target: Target;
+  concurrency: number;
+  /** Whether the limiter may make its deliveries wait. */
+  mayWait: boolean;
+}
 
 interface DeliveryOptions {
-  /** Stops it gently: deliveries that have begun may end. */
+  /** Once this is aborted no delivery starts, and those that have begun may finish. */
   signal: AbortSignal;
   /** In milliseconds since 1970. Deliveries still running then are cut off, at no cost to their messages. */
   deadline?: number;
   /** Called shortly before the deadline keeps some queue from starting more deliveries. */
   onTimeShort?: () => void;
-  slots?: Slots;
+  limiter?: DeliveryLimiter;
 }
 
 /** Delivers the messages of every queue that has a target, as they arrive, until it is stopped. It outlives outages. */
@@ -29,14 +42,40 @@ export function deliverToTargets(runtime: Runtime, options: DeliveryOptions): Pr
   return new Deliveries(runtime, options).run();
 }
 
-/** Keeps one worker for each feed. An idle worker only holds watches, and no queue waits for another. */
+/**
+ * A `handlerTimeoutMs` runs from the claim, so a message that waited in the limiter could spend an attempt unsent.
+ * Queues that have one therefore never wait there. Each gets an equal share of the limit as its concurrency instead.
+ */
+export function subscriptionsOf(queues: QueueInfo[]): Subscription[] {
+  const active = queues.filter(({ settings, paused }) => settings.target && !paused);
+  // A strict queue has one delivery at a time, which never waits in any case.
+  const sharing = active.filter(({ settings }) => settings.handlerTimeoutMs && settings.ordering !== 'strict');
+  const share = Math.max(1, Math.floor(MAX_DELIVERIES / Math.max(1, sharing.length)));
+  return active.map(({ name, createdAt, settings }) => {
+    const target = settings.target as Target;
+    const mayWait = !settings.handlerTimeoutMs;
+    const concurrency = mayWait ? target.concurrency : Math.min(target.concurrency, share);
+    return { queue: name, createdAt, target, concurrency, mayWait };
+  });
+}
+
+/**
+ * How a run of `runMs` is divided for work that may take `needMs`: no work starts in the last `budgetMs`, and a
+ * successor is due `handoverMs` before the end. A run too short for the worst case still works for half its time.
+ */
+export function divideRun(runMs: number, needMs: number): { budgetMs: number; handoverMs: number } {
+  const budgetMs = Math.max(0, needMs + HANDOVER_MS <= runMs ? needMs : Math.min(needMs, runMs / 2));
+  return { budgetMs, handoverMs: budgetMs + Math.min(HANDOVER_MS, (runMs - budgetMs) / 2) };
+}
+
+/** Keeps one worker for each subscription. An idle worker only holds watches, and no queue waits for another. */
 class Deliveries {
   readonly #runtime: Runtime;
   readonly #options: DeliveryOptions;
-  readonly #slots: Slots;
+  readonly #limiter: DeliveryLimiter;
   readonly #runMs: number;
-  readonly #served = new Map<string, { feed: Feed; stop: AbortController }>();
-  /** The latest worker of each queue and URL, which ends after those before it. */
+  readonly #served = new Map<string, { subscription: Subscription; stop: AbortController }>();
+  /** The end of the latest worker for each queue and URL. It starts only once the one before it has ended. */
   readonly #workers = new Map<string, Promise<void>>();
   #sender: Sender | undefined;
   /** Aborted when there is a reason to look at the queues again. */
@@ -46,7 +85,7 @@ class Deliveries {
   constructor(runtime: Runtime, options: DeliveryOptions) {
     this.#runtime = runtime;
     this.#options = options;
-    this.#slots = options.slots ?? new Slots();
+    this.#limiter = options.limiter ?? new DeliveryLimiter();
     this.#runMs = this.#timeLeft();
   }
 
@@ -56,7 +95,7 @@ class Deliveries {
       for (const { stop } of this.#served.values()) stop.abort();
       this.#changed.abort();
     };
-    signal.addEventListener('abort', stopAll);
+    using _ = onAbort(signal, stopAll);
     let watch: { close(): void } | undefined;
     while (!signal.aborted && this.#timeLeft() > 0) {
       this.#changed = new AbortController();
@@ -64,10 +103,10 @@ class Deliveries {
       try {
         const { line } = await this.#runtime.connection();
         watch ??= line.watchQueues(() => this.#changed.abort());
-        const feeds = await listFeeds(line);
-        if (!signal.aborted) this.#follow(line, feeds);
+        const subscriptions = subscriptionsOf(await line.listQueues());
+        if (!signal.aborted) this.#follow(line, subscriptions);
         this.#lastFault = undefined;
-        // While hundreds of queues are being made, listing them all takes at most half the time.
+        // Resting for as long as the listing took keeps a burst of new queues from causing endless listings.
         await sleep(Math.min(performance.now() - startedAt, RETRY_MS), signal);
         await sleep(Math.max(0, Math.min(REREAD_MS, this.#timeLeft())), this.#changed.signal);
       } catch (error) {
@@ -75,48 +114,48 @@ class Deliveries {
         await sleep(Math.max(0, Math.min(RETRY_MS, this.#timeLeft())), signal);
       }
     }
-    signal.removeEventListener('abort', stopAll);
     watch?.close();
     stopAll();
     await Promise.all(this.#workers.values());
     this.#sender?.close();
   }
 
-  #follow(line: Line, feeds: Feed[]): void {
-    const wanted = new Map(feeds.map((feed) => [feed.queue, feed]));
-    for (const [queue, { feed, stop }] of this.#served) {
-      if (isDeepStrictEqual(feed, wanted.get(queue))) continue;
+  #follow(line: Line, subscriptions: Subscription[]): void {
+    const wanted = new Map(subscriptions.map((subscription) => [subscription.queue, subscription]));
+    for (const [queue, { subscription, stop }] of this.#served) {
+      if (isDeepStrictEqual(subscription, wanted.get(queue))) continue;
       stop.abort();
       this.#served.delete(queue);
     }
-    for (const feed of feeds.filter(({ queue }) => !this.#served.has(queue))) {
+    for (const subscription of subscriptions.filter(({ queue }) => !this.#served.has(queue))) {
       // Without a secret this throws before anything is claimed, so no message loses an attempt.
       this.#sender ??= new Sender(signingKeys(this.#runtime.env));
       const stop = new AbortController();
-      this.#served.set(feed.queue, { feed, stop });
-      this.#start(line, feed, this.#sender, stop.signal);
+      this.#served.set(subscription.queue, { subscription, stop });
+      this.#start(line, subscription, this.#sender, stop.signal);
     }
   }
 
   /** A worker that replaces another waits for its last deliveries, or the target would get twice its concurrency. */
-  #start(line: Line, feed: Feed, sender: Sender, signal: AbortSignal): void {
-    const name = `${feed.queue} ${feed.target.url}`;
+  #start(line: Line, subscription: Subscription, sender: Sender, signal: AbortSignal): void {
+    const name = `${subscription.queue} ${subscription.target.url}`;
     const worker = Promise.resolve(this.#workers.get(name))
-      .then(() => this.#work(line, feed, sender, signal))
+      .then(() => this.#work(line, subscription, sender, signal))
       .finally(() => this.#workers.get(name) === worker && this.#workers.delete(name));
     this.#workers.set(name, worker);
   }
 
-  async #work(line: Line, feed: Feed, sender: Sender, signal: AbortSignal): Promise<void> {
+  async #work(line: Line, subscription: Subscription, sender: Sender, signal: AbortSignal): Promise<void> {
     const { deadline, onTimeShort } = this.#options;
-    const { budgetMs, handoverMs } = divideRun(this.#runMs, feed.target.timeoutMs);
+    const { queue, target, concurrency } = subscription;
+    const { budgetMs, handoverMs } = divideRun(this.#runMs, target.timeoutMs);
     const timer = deadline && onTimeShort && setTimeout(onTimeShort, Math.max(0, this.#timeLeft() - handoverMs));
-    const options = { concurrency: feed.concurrency, idleMs: Infinity, deadline, handlerBudgetMs: budgetMs };
+    const options = { concurrency, idleMs: Infinity, deadline, handlerBudgetMs: budgetMs, signal };
     do {
       try {
-        await line.queue(feed.queue).drain((message) => this.#deliver(feed, sender, message), { ...options, signal });
+        await line.queue(queue).drain((message) => this.#deliver(subscription, sender, message), options);
       } catch (error) {
-        if (!hasCode(error, 'NOT_FOUND') && !signal.aborted) this.#report(error, feed.queue);
+        if (!hasCode(error, 'NOT_FOUND') && !signal.aborted) this.#report(error, queue);
       }
       if (this.#timeLeft() <= budgetMs + RETRY_MS) break;
       await sleep(RETRY_MS, signal);
@@ -124,10 +163,10 @@ class Deliveries {
     if (signal.aborted) clearTimeout(timer);
   }
 
-  async #deliver({ queue, target, mayWait }: Feed, sender: Sender, message: Message): Promise<void> {
+  async #deliver({ queue, target, mayWait }: Subscription, sender: Sender, message: Message): Promise<void> {
     const send = (): Promise<void> => sender.send(queue, target, message);
     try {
-      await (mayWait ? this.#slots.run(queue, message.signal, send) : this.#slots.runNow(queue, send));
+      await (mayWait ? this.#limiter.run(queue, message.signal, send) : this.#limiter.runNow(queue, send));
     } catch (error) {
       const { id: messageId, attempt } = message;
       this.#runtime.logger.warn({ queue, messageId, attempt, error: messageOf(error) }, 'A delivery failed');

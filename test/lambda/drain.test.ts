@@ -1,7 +1,6 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { drainHandler } from '../../lib/lambda/drain.ts';
-import { LeaderLock } from '../../lib/lambda/leader-lock.ts';
-import { WAKE_KEY, wakeIfIdle } from '../../lib/lambda/wake.ts';
+import { deliveryHandler } from '../../lib/lambda/drain.ts';
+import { LeaderLock, WAKE_KEY, wakeIfIdle } from '../../lib/lambda/wake.ts';
 import { Queue } from '../../lib/library/queue.ts';
 import { testLine } from '../harness/line.ts';
 import { s3Proxy } from '../harness/s3-proxy.ts';
@@ -15,7 +14,7 @@ async function deployment(settings = {}, answer = undefined) {
   const queue = await line.createQueue('orders', { ...settings, target: { url: target.url, ...settings.target } });
   const instance = async (env = {}) =>
     testRuntime(await testLine({ root: line.root, s3: s3.client({ maxAttempts: 1 }) }), { ...IN_LAMBDA, ...env });
-  const run = async (timeoutMs?: number) => drainHandler(await instance(), LINGER_MS)({}, lambdaContext(timeoutMs));
+  const run = async (timeoutMs?: number) => deliveryHandler(await instance(), LINGER_MS)({}, lambdaContext(timeoutMs));
   const wakes = () => s3.requests.filter(({ key }) => key === WAKE_KEY).length;
   return { line, queue, target, s3, instance, run, wakes };
 }
@@ -50,7 +49,7 @@ test('a run stays for a delayed message and for its retry, then ends and leaves 
   expect(await new LeaderLock(line.stores).holder()).toBeUndefined();
 });
 
-test('while a run is on duty, another returns at once and producers send no wake', async () => {
+test('while a run leads, another returns at once and producers send no wake', async () => {
   const { line, queue, target, instance, run, wakes } = await deployment();
   await new LeaderLock(line.stores).take();
   await queue.enqueue('a');
@@ -94,7 +93,7 @@ test('a wake that fails is logged and not thrown', async () => {
 test('without a signing secret a run with work fails, and claims nothing', async () => {
   const { queue, instance } = await deployment();
   await queue.enqueue('a');
-  const handler = drainHandler(await instance({ BUCKETLINE_SIGNING_SECRET: '' }));
+  const handler = deliveryHandler(await instance({ BUCKETLINE_SIGNING_SECRET: '' }));
   await expect(handler({}, lambdaContext())).rejects.toThrow('BUCKETLINE_SIGNING_SECRET is not set');
   expect(await queue.peek()).toMatchObject([{ state: 'waiting', attempts: 0 }]);
 });

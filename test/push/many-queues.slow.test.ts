@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test } from 'vitest';
-import { drainHandler } from '../../lib/lambda/drain.ts';
+import { deliveryHandler } from '../../lib/lambda/drain.ts';
 import { deliverToTargets } from '../../lib/push/targets.ts';
 import { testLine, until } from '../harness/line.ts';
 import { lambdaContext, testRuntime } from './runtime.ts';
@@ -28,12 +28,14 @@ test('500 queues are all served, and cost little while they are quiet', async ()
     return requests;
   };
 
-  const scheduled = await measure('A scheduled run with nothing due', () => drainHandler(runtime)({}, lambdaContext()));
+  const scheduled = await measure('A scheduled run with nothing due', () =>
+    deliveryHandler(runtime)({}, lambdaContext()),
+  );
   expect(scheduled).toBeLessThan(15 * QUEUES);
   expect(Object.values(payloads.counters).every((count) => count === 0)).toBe(true);
 
   await queues.at(-1).enqueue('one');
-  await measure('A run for one message', () => drainHandler(runtime)({}, lambdaContext()));
+  await measure('A run for one message', () => deliveryHandler(runtime)({}, lambdaContext()));
   expect(target.texts()).toEqual(['one']);
 
   const stop = new AbortController();

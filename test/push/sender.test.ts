@@ -8,8 +8,8 @@ import { Webhook } from 'standardwebhooks';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { targetSchema } from '../../lib/core/endpoints.ts';
 import { RetryAfter } from '../../lib/core/handler-errors.ts';
+import { signingKeys } from '../../lib/push/headers.ts';
 import { Sender } from '../../lib/push/sender.ts';
-import { signingKeys } from '../../lib/push/signature.ts';
 import { testMessage } from '../../lib/testing.ts';
 import { gate, listen, newSecret, signatureOf, testTarget } from './target.ts';
 

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { divideRun } from '../../lib/push/timing.ts';
+import { divideRun } from '../../lib/push/targets.ts';
 
 test('a successor is called before the last delivery may start, and never at the very start', () => {
   fc.assert(

@@ -1,22 +1,24 @@
+import { onAbort } from '../core/abort.ts';
+
 /** A Lambda function has 1,024 file descriptors, and each delivery may hold one for its target and one for S3. */
-export const SHARED_SLOTS = 200;
+export const MAX_DELIVERIES = 200;
 
 /**
- * Bounds the deliveries that run at once, across queues. A queue's first never waits, so targets that hang cannot shut
- * the others out, and a freed slot goes to the queue that has the fewest.
+ * Limits the deliveries that run at once, across queues. A queue with none running never waits, so targets that hang
+ * cannot shut the others out. When a delivery ends, the waiting queue with the fewest running goes next.
  */
-export class Slots {
+export class DeliveryLimiter {
   readonly #limit: number;
   readonly #running = new Map<string, number>();
   readonly #waiting = new Map<string, Set<() => void>>();
   #total = 0;
   #usedAt = performance.now();
 
-  constructor(limit = SHARED_SLOTS) {
+  constructor(limit = MAX_DELIVERIES) {
     this.#limit = limit;
   }
 
-  /** For how long nothing has run. */
+  /** How long it is since the last delivery ended, or 0 while one is running. */
   get idleMs(): number {
     return this.#total > 0 ? 0 : performance.now() - this.#usedAt;
   }
@@ -24,31 +26,35 @@ export class Slots {
   async run(queue: string, signal: AbortSignal, work: () => Promise<void>): Promise<void> {
     signal.throwIfAborted();
     if (this.#total < this.#limit || !this.#running.has(queue)) return this.runNow(queue, work);
-    await this.#turn(queue, signal);
-    return this.#hold(queue, work);
+    await this.#waitForTurn(queue, signal);
+    return this.#runCounted(queue, work);
   }
 
-  /** Takes a slot even if none is free, so that the others wait for longer. */
+  /** Runs `work` even past the limit. It is still counted, so other deliveries wait for longer. */
   runNow(queue: string, work: () => Promise<void>): Promise<void> {
     this.#count(queue, 1);
-    return this.#hold(queue, work);
+    return this.#runCounted(queue, work);
   }
 
-  async #hold(queue: string, work: () => Promise<void>): Promise<void> {
+  async #runCounted(queue: string, work: () => Promise<void>): Promise<void> {
     try {
       await work();
     } finally {
       this.#count(queue, -1);
-      this.#passOn(queue);
+      if (!this.#running.has(queue)) this.#startNext(queue);
+      const running = (name: string): number => this.#running.get(name) ?? 0;
+      const [leastServed] = [...this.#waiting.keys()].sort((a, b) => running(a) - running(b));
+      if (leastServed !== undefined && this.#total < this.#limit) this.#startNext(leastServed);
     }
   }
 
-  #turn(queue: string, signal: AbortSignal): Promise<void> {
+  /** The delivery is counted before this resolves, so that no other can take its turn. */
+  #waitForTurn(queue: string, signal: AbortSignal): Promise<void> {
     const waiters = this.#waiting.get(queue) ?? new Set();
     this.#waiting.set(queue, waiters);
     return new Promise((resolve, reject) => {
       const leave = (): void => {
-        signal.removeEventListener('abort', giveUp);
+        listener?.[Symbol.dispose]();
         waiters.delete(start);
         if (waiters.size === 0) this.#waiting.delete(queue);
       };
@@ -57,21 +63,12 @@ export class Slots {
         this.#count(queue, 1);
         resolve();
       };
-      const giveUp = (): void => {
+      const listener = onAbort(signal, () => {
         leave();
         reject(signal.reason);
-      };
+      });
       waiters.add(start);
-      signal.addEventListener('abort', giveUp);
     });
-  }
-
-  #passOn(from: string): void {
-    if (!this.#running.has(from)) this.#startNext(from);
-    if (this.#total >= this.#limit) return;
-    const share = (queue: string): number => this.#running.get(queue) ?? 0;
-    const [poorest] = [...this.#waiting.keys()].sort((a, b) => share(a) - share(b));
-    if (poorest !== undefined) this.#startNext(poorest);
   }
 
   #startNext(queue: string): void {

@@ -1,14 +1,14 @@
 import { setImmediate as settle } from 'node:timers/promises';
 import { expect, test } from 'vitest';
-import { Slots } from '../../lib/push/slots.ts';
+import { DeliveryLimiter } from '../../lib/push/limiter.ts';
 import { gate } from './target.ts';
 
 /** Jobs are named by their queue's letter and a number. */
 function jobs(limit: number) {
-  const slots = new Slots(limit);
+  const limiter = new DeliveryLimiter(limit);
   const running = new Map<string, () => void>();
   const start = (name: string, signal = new AbortController().signal) =>
-    slots.run(name[0], signal, () => {
+    limiter.run(name[0], signal, () => {
       const { open, opened } = gate();
       running.set(name, open);
       return opened;
@@ -18,7 +18,7 @@ function jobs(limit: number) {
     running.delete(name);
     await settle();
   };
-  return { slots, start, end, running: () => [...running.keys()].sort() };
+  return { limiter, start, end, running: () => [...running.keys()].sort() };
 }
 
 test('a queue that has taken every slot does not shut another out', async () => {
@@ -39,14 +39,14 @@ test('a freed slot goes to the queue that has the fewest', async () => {
 });
 
 test('a delivery that is aborted while it waits never starts, and holds no slot', async () => {
-  const { slots, start, end, running } = jobs(1);
+  const { limiter, start, end, running } = jobs(1);
   const lease = new AbortController();
   start('a1');
   const waiting = start('a2', lease.signal);
   lease.abort(new Error('lease lost'));
   await expect(waiting).rejects.toThrow('lease lost');
-  expect(slots.idleMs).toBe(0);
+  expect(limiter.idleMs).toBe(0);
   await end('a1');
   expect(running()).toEqual([]);
-  expect(slots.idleMs).toBeGreaterThan(0);
+  expect(limiter.idleMs).toBeGreaterThan(0);
 });

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { feedsOf } from '../../lib/push/feeds.ts';
+import { subscriptionsOf } from '../../lib/push/targets.ts';
 
 const queues = (count: number, settings = {}, paused = false) =>
   Array(count).fill({ name: 'q', paused, settings: { ordering: 'none', target: { concurrency: 10 }, ...settings } });
@@ -10,17 +10,17 @@ test.each([
   [50, 4],
   [500, 1],
 ])('%i queues with a handler timeout never wait, and claim %i each', (count, concurrency) => {
-  const [plain, timed] = feedsOf([...queues(1), ...queues(count, TIMED)]);
+  const [plain, timed] = subscriptionsOf([...queues(1), ...queues(count, TIMED)]);
   expect(plain).toMatchObject({ mayWait: true, concurrency: 10 });
   expect(timed).toMatchObject({ mayWait: false, concurrency });
 });
 
 test('queues that are paused, strict or without a target take nothing from that share', () => {
-  const feeds = feedsOf([
+  const subscriptions = subscriptionsOf([
     ...queues(1, TIMED),
     ...queues(100, TIMED, true),
     ...queues(100, { ...TIMED, ordering: 'strict' }),
     ...queues(100, { ...TIMED, target: undefined }),
   ]);
-  expect([feeds.length, feeds[0].concurrency]).toEqual([101, 10]);
+  expect([subscriptions.length, subscriptions[0].concurrency]).toEqual([101, 10]);
 });
