@@ -12,7 +12,7 @@ export type { WorkerInfo } from './consumer/presence.ts';
 export type { Worker } from './consumer/worker.ts';
 export type { Barrier } from './coordination/barrier/index.ts';
 export { BarrierBrokenError, BarrierTimeoutError } from './coordination/errors.ts';
-export type { FanIn } from './coordination/fan-in/index.ts';
+export type { FanIn } from './coordination/fan-in.ts';
 export type { Lock } from './coordination/lock/index.ts';
 export type {
   ArriveOptions,

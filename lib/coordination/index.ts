@@ -4,16 +4,13 @@ import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
 import type { FanInRef } from '../core/message-types.ts';
 import type { Stores } from '../storage/stores.ts';
-import type { ZooKeeper } from '../zookeeper/index.ts';
 import { Barrier } from './barrier/index.ts';
 import { barrierStatus } from './barrier/status.ts';
-import { Arrivals } from './fan-in/arrivals.ts';
-import { FanIn } from './fan-in/index.ts';
-import { listRefusals } from './fan-in/refusals.ts';
-import type { FanInQueues } from './fan-in/store.ts';
-import { readSummary } from './fan-in/store.ts';
-import { type Kind, listHomes } from './homes.ts';
+import { FanIn, type FanInQueues, FanIns, type MessageEnding, type PreparedArrival } from './fan-in.ts';
+import { listRefusals } from './fan-in-arrivals.ts';
+import { readSummary } from './fan-in-store.ts';
 import { type Lock, Locks, lockStatus } from './lock/index.ts';
+import { type Kind, listNamed, type ReadStatus } from './named-nodes.ts';
 import {
   type BarrierOptions,
   type FanInOptions,
@@ -21,26 +18,26 @@ import {
   listNamesOptionsSchema,
   nameSchema,
 } from './options.ts';
-import { Scope } from './scope.ts';
 import { type Sequence, Sequences } from './sequence.ts';
 import type { BarrierStatus, LockStatus } from './types.ts';
+import { Waits } from './waits.ts';
 
 /** The barriers, fan-ins, locks and sequences of one connection. */
 export class Coordination {
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   readonly #locks: Locks;
   readonly #sequences: Sequences;
-  readonly #arrivals: Arrivals;
+  readonly #fanIns: FanIns;
 
   constructor(stores: Stores, queues: FanInQueues) {
-    this.#scope = new Scope(stores);
-    this.#locks = new Locks(this.#scope);
+    this.#waits = new Waits(stores);
+    this.#locks = new Locks(this.#waits);
     this.#sequences = new Sequences(stores);
-    this.#arrivals = new Arrivals(this.#scope, queues);
+    this.#fanIns = new FanIns(this.#waits, queues);
   }
 
   barrier(name: string, options: BarrierOptions = {}): Barrier {
-    return new Barrier(this.#scope, parseInput(nameSchema, name, 'barrier name'), options);
+    return new Barrier(this.#waits, parseInput(nameSchema, name, 'barrier name'), options);
   }
 
   lock(name: string): Lock {
@@ -52,15 +49,21 @@ export class Coordination {
   }
 
   async createFanIn(name: string, options: FanInOptions): Promise<FanIn> {
-    return FanIn.create(this.#scope, this.#arrivals, parseInput(nameSchema, name, 'fan-in name'), options);
+    return this.#fanIns.create(parseInput(nameSchema, name, 'fan-in name'), options);
   }
 
   fanIn(name: string): FanIn {
-    return new FanIn(this.#scope, this.#arrivals, parseInput(nameSchema, name, 'fan-in name'));
+    return new FanIn(this.#fanIns, parseInput(nameSchema, name, 'fan-in name'));
   }
 
-  arrive(fanIn: FanInRef, outcome: { failed: boolean; result?: unknown }, deadline: Deadline): Promise<void> {
-    return this.#arrivals.byMessage(fanIn, outcome, deadline);
+  /** Counts the arrival of a message at once. It is harmless to repeat. */
+  arrive(fanIn: FanInRef, ending: MessageEnding, deadline: Deadline): Promise<void> {
+    return this.#fanIns.arriveByMessage(fanIn, ending, deadline);
+  }
+
+  /** Prepares the arrival of a message for the transaction that ends the message. By itself it changes nothing. */
+  prepareArrival(fanIn: FanInRef, ending: MessageEnding, deadline: Deadline): Promise<PreparedArrival> {
+    return this.#fanIns.prepareArrival(fanIn, ending, deadline);
   }
 
   listBarriers(options: ListNamesOptions = {}): Listing<BarrierStatus> {
@@ -76,21 +79,17 @@ export class Coordination {
   }
 
   listRefusedArrivals(): Listing<RefusedArrival> {
-    return listing(() => listRefusals(this.#scope.stores.zookeeper, () => this.#scope.deadline()));
+    return listing(() => listRefusals(this.#waits.stores.zookeeper, () => this.#waits.deadline()));
   }
 
   close(): Promise<void> {
-    return this.#scope.close();
+    return this.#waits.close();
   }
 
-  #list<T>(
-    kind: Kind,
-    options: ListNamesOptions,
-    read: (zookeeper: ZooKeeper, home: string, deadline: Deadline) => Promise<T | undefined>,
-  ): Listing<T> {
+  #list<T>(kind: Kind, options: ListNamesOptions, read: ReadStatus<T>): Listing<T> {
     const { after } = parseInput(listNamesOptionsSchema, options, 'listing option');
-    const { zookeeper } = this.#scope.stores;
-    const range = { kind, after, deadline: (): Deadline => this.#scope.deadline() };
-    return listing(() => listHomes(zookeeper, range, (home, deadline) => read(zookeeper, home, deadline)));
+    const { zookeeper } = this.#waits.stores;
+    const range = { kind, after, deadline: (): Deadline => this.#waits.deadline() };
+    return listing(() => listNamed(zookeeper, range, read));
   }
 }

@@ -3,6 +3,7 @@ import { DAY_MS } from '../core/limits.ts';
 import { duration, messageOptionsSchema, signal, text } from '../core/options.ts';
 import { queueNameSchema } from '../core/settings.ts';
 import { LIMITS } from './limits.ts';
+import { hashOf } from './named-nodes.ts';
 
 const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stringify(value));
 
@@ -24,6 +25,19 @@ function parties(member: z.ZodString): z.ZodType<number | string[], number | rea
   return z.union([z.int().min(1).max(LIMITS.parties), names], {
     error: `must be a count from 1 to ${LIMITS.parties}, or a list of that many names`,
   });
+}
+
+/** Who a barrier or a fan-in waits for. */
+export interface Parties {
+  count: number;
+  names: string[] | undefined;
+  /** This is the same for callers that agree on the parties, in whatever order they list the names. */
+  digest: string;
+}
+
+export function partiesOf(given: number | string[]): Parties {
+  if (typeof given === 'number') return { count: given, names: undefined, digest: String(given) };
+  return { count: given.length, names: given, digest: hashOf(JSON.stringify([...given].sort())) };
 }
 
 export const waitOptionsSchema = z.lazy(() =>

@@ -7,7 +7,7 @@ import { encodeRecord } from '../core/record.ts';
 import type { Stores } from '../storage/stores.ts';
 import type { Op, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
-import { homeOf, prepareShard } from './homes.ts';
+import { directoryOf, prepareShard } from './named-nodes.ts';
 
 /** Versions are 32 bits wide, so a counter gives way to a new one after this many numbers. */
 export const NUMBERS_PER_COUNTER = 10_000;
@@ -51,16 +51,16 @@ export class Sequences {
  * the count, so processes that come together do not make each other retry.
  */
 function draw(zookeeper: ZooKeeper, name: string, floors: number[], deadline: Deadline): Promise<number[]> {
-  const home = homeOf('sequences', name);
+  const dir = directoryOf('sequences', name);
   const above = Math.max(...floors);
   return retryOnConflict(`advance sequence ${quote(name)}`, deadline, async () => {
-    const base = (await readRecord<{ base: number }>(zookeeper, home, deadline))?.value.base;
+    const base = (await readRecord<{ base: number }>(zookeeper, dir, deadline))?.value.base;
     if (base === undefined) {
-      await prepareShard(zookeeper, home, name, deadline);
-      await zookeeper.commit([createRecord(home, { name, base: above }), ...createCounter(home, above)], deadline);
+      await prepareShard(zookeeper, dir, name, deadline);
+      await zookeeper.commit([createRecord(dir, { name, base: above }), ...createCounter(dir, above)], deadline);
       return undefined;
     }
-    const counter = `${home}/${base}`;
+    const counter = `${dir}/${base}`;
     const count = (await zookeeper.stat(counter, deadline))?.version;
     if (count === undefined) return undefined;
     if (!Number.isSafeInteger(base + 2 ** 31)) {
@@ -78,29 +78,29 @@ function draw(zookeeper: ZooKeeper, name: string, floors: number[], deadline: De
       // that died.
       if (commit.outcome === 'unknown') return undefined;
     }
-    await replaceCounter(zookeeper, { name, home, base, above }, deadline);
+    await replaceCounter(zookeeper, { name, dir, base, above }, deadline);
     return undefined;
   });
 }
 
-function createCounter(home: string, base: number): Op[] {
+function createCounter(dir: string, base: number): Op[] {
   return [
-    { op: 'create', path: `${home}/${base}` },
-    { op: 'create', path: `${home}/${base}-open` },
+    { op: 'create', path: `${dir}/${base}` },
+    { op: 'create', path: `${dir}/${base}-open` },
   ];
 }
 
 /** Closes the counter first, so that its count stands still. Bases only rise, so no path is used twice. */
 async function replaceCounter(
   zookeeper: ZooKeeper,
-  { name, home, base, above }: { name: string; home: string; base: number; above: number },
+  { name, dir, base, above }: { name: string; dir: string; base: number; above: number },
   deadline: Deadline,
 ): Promise<void> {
-  const counter = `${home}/${base}`;
+  const counter = `${dir}/${base}`;
   if ((await zookeeper.commit([{ op: 'delete', path: `${counter}-open` }], deadline)).outcome === 'unknown') return;
   const version = (await zookeeper.stat(counter, deadline))?.version;
   if (version === undefined) return;
   const next = Math.max(base + Math.max(version, 1), above);
-  const record: Op = { op: 'set', path: home, data: encodeRecord({ name, base: next }) };
-  await zookeeper.commit([{ op: 'delete', path: counter, version }, record, ...createCounter(home, next)], deadline);
+  const record: Op = { op: 'set', path: dir, data: encodeRecord({ name, base: next }) };
+  await zookeeper.commit([{ op: 'delete', path: counter, version }, record, ...createCounter(dir, next)], deadline);
 }

@@ -22,7 +22,7 @@ export interface FanInMessage<Result = unknown> {
 }
 
 export interface Arrived {
-  /** The member had arrived before, and its first arrival stands. */
+  /** The member had arrived before, and that arrival stands. A success that replaces a failure is no duplicate. */
   duplicate: boolean;
   /** The fan-in was full or had timed out, so this arrival does not count. */
   late: boolean;

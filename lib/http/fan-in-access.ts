@@ -1,4 +1,4 @@
-import { requireFanIn } from '../coordination/fan-in/store.ts';
+import { requireFanIn } from '../coordination/fan-in-store.ts';
 import { within } from '../core/deadline.ts';
 import { quote } from '../core/input.ts';
 import type { FanInRef } from '../core/message-types.ts';

@@ -1,6 +1,6 @@
 import { createQueue, deleteQueue, listQueues, watchQueues } from '../admin/queues.ts';
 import type { Barrier } from '../coordination/barrier/index.ts';
-import type { FanIn } from '../coordination/fan-in/index.ts';
+import type { FanIn } from '../coordination/fan-in.ts';
 import type { Coordination } from '../coordination/index.ts';
 import type { Lock } from '../coordination/lock/index.ts';
 import type { BarrierOptions, FanInOptions, ListNamesOptions } from '../coordination/options.ts';

@@ -1,6 +1,6 @@
 import * as z from 'zod';
 import type { ConsumedQueue } from '../consumer/consumer.ts';
-import type { FanInQueues } from '../coordination/fan-in/store.ts';
+import type { FanInQueues } from '../coordination/fan-in.ts';
 import { onAbort } from '../core/abort.ts';
 import { within } from '../core/deadline.ts';
 import { hasCode, messageOf } from '../core/errors.ts';

@@ -1,4 +1,5 @@
-import { expect, test, vi } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { Coordination } from '../../lib/coordination/index.ts';
 import { LIMITS } from '../../lib/coordination/limits.ts';
 import { silent } from '../../lib/core/logger.ts';
 import { type FanInMessage, type FanInOptions, type Line, PermanentError } from '../../lib/index.ts';
@@ -268,6 +269,157 @@ test('a message arrives when it ends, and what cannot be counted neither wedges 
   await sweepAhead(line, YEAR_MS);
   expect(await line.listRefusedArrivals()).toEqual([]);
 });
+
+const BOTH_KINDS = [{ parties: 2 }, { parties: ['a', 'b'] }];
+
+test.each(BOTH_KINDS)(
+  'until it fires, a success replaces a failure and nothing replaces a success (%j)',
+  async (kind) => {
+    const { line, fanIn } = await setUp(kind);
+    await fanIn.arrive('a', { failed: true, result: 'first' });
+    expect(await fanIn.arrive('a', { failed: true, result: 'second' })).toEqual({ duplicate: true, late: false });
+    expect(await fanIn.arrive('a', { result: 1 })).toEqual({ duplicate: false, late: false });
+    expect(await fanIn.arrive('a', { failed: true })).toEqual({ duplicate: true, late: false });
+    expect(await fanIn.arrive('a', { result: 2 })).toEqual({ duplicate: true, late: false });
+    expect(await fanIn.status()).toMatchObject({ arrived: 1, failed: 0, outcome: undefined });
+    expect(await line.listFanIns()).toMatchObject([{ arrived: 1, failed: 0 }]);
+    await Promise.all([fanIn.arrive('b', { failed: true }), fanIn.arrive('b', { result: 3 })]);
+    const arrivals = [
+      { member: 'a', failed: false, result: 1 },
+      { member: 'b', failed: false, result: 3 },
+    ];
+    expect(await sent(line)).toEqual([{ name: 'f', outcome: 'complete', parties: 2, arrivals, missing: [] }]);
+  },
+);
+
+test('a failure stands once the fan-in has fired', async () => {
+  const { fanIn } = await setUp({ parties: 1 });
+  await fanIn.arrive('a', { failed: true });
+  expect(await fanIn.arrive('a', { result: 1 })).toEqual({ duplicate: true, late: false });
+  expect(await fanIn.status()).toMatchObject({ outcome: 'failed', failed: 1, arrivals: [{ failed: true }] });
+});
+
+test('a blocked member that is retried with success arrives with its result', async () => {
+  const { line, fanIn } = await setUp();
+  const jobs = await line.createQueue('jobs', { maxAttempts: 1 });
+  await jobs.enqueue('a', { fanIn: { name: 'f', member: 'a' } });
+  await jobs.drain(() => Promise.reject(new Error('not yet')));
+  expect(await fanIn.status()).toMatchObject({ failed: 1 });
+  await jobs.retry();
+  await jobs.drain(async () => 7);
+  await fanIn.arrive('b');
+  const [message] = await sent(line);
+  expect([message?.outcome, message?.arrivals[0]]).toEqual(['complete', { member: 'a', failed: false, result: 7 }]);
+});
+
+test.each(BOTH_KINDS)('of two successes that race to replace a failure, one counts (%j)', async (kind) => {
+  const { line, fanIn } = await setUp(kind);
+  await fanIn.arrive('a', { failed: true });
+  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  proxy.onRequest(async (request) => {
+    if (writes('check', '/state')(request)) await fanIn.arrive('a', { result: 'first' });
+  });
+  expect(await faulty.fanIn('f').arrive('a', { result: 'second' })).toMatchObject({ duplicate: true });
+  expect((await fanIn.status()).arrivals).toEqual([{ member: 'a', failed: false, result: 'first' }]);
+  expect(await line.listFanIns()).toMatchObject([{ arrived: 1, failed: 0 }]);
+});
+
+test('a success that beats the message to the write is in the message', async () => {
+  const { line, fanIn } = await setUp({ timeoutMs: 60_000 });
+  await fanIn.arrive('a', { failed: true });
+  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  proxy.onRequest(async (request) => void (firing(request) && (await fanIn.arrive('a', { result: 1 }))));
+  await sweepAhead(faulty, 61_000);
+  expect(await sent(line)).toMatchObject([{ arrivals: [{ member: 'a', failed: false, result: 1 }] }]);
+});
+
+function prepare(line: Line, member: string, ended: { failed: boolean; result?: unknown }) {
+  const coordination = new Coordination(line.stores, line.queues);
+  onTestFinished(() => coordination.close());
+  return coordination.prepareArrival({ name: 'f', member }, ended, {});
+}
+
+async function commit(line: Line, ...arrivals: Awaited<ReturnType<typeof prepare>>[]) {
+  const { outcome } = await line.stores.zookeeper.commit(arrivals.flatMap(({ ops }) => ops));
+  expect(outcome).toBe('committed');
+}
+
+const pendingIn = (line: Line) => line.stores.zookeeper.children('/fan-ins/pending');
+
+test('a prepared arrival counts only once its ops are committed', async () => {
+  const { line, fanIn } = await setUp({ parties: 1 });
+  const arrival = await prepare(line, 'a', { failed: true, result: 'no figures' });
+  await arrival.deliver();
+  await line.sweep();
+  expect(await fanIn.status()).toMatchObject({ arrived: 0 });
+  await commit(line, arrival);
+  await arrival.deliver();
+  expect(await sent(line)).toMatchObject([{ outcome: 'failed', arrivals: [{ member: 'a', error: 'no figures' }] }]);
+  expect(await pendingIn(line)).toEqual([]);
+});
+
+test('fifty prepared arrivals share a transaction, and count once each while a sweep races their delivery', async () => {
+  const { line } = await setUp({ parties: 50 });
+  const ended = { failed: true, result: 'x'.repeat(1000) };
+  const arrivals = await Promise.all(range(50).map((member) => prepare(line, `${member}`, ended)));
+  await commit(line, ...arrivals);
+  await Promise.all([line.sweep(), ...arrivals.map(({ deliver }) => deliver())]);
+  expect((await sent(line)).map(({ arrivals }) => arrivals.length)).toEqual([50]);
+  expect([await pendingIn(line), await line.listRefusedArrivals()]).toEqual([[], []]);
+});
+
+test('the sweep delivers a committed arrival whose caller died', async () => {
+  const { line } = await setUp({ parties: 1 });
+  await commit(line, await prepare(line, 'a', { failed: false, result: 7 }));
+  expect((await line.sweep()).firedFanIns).toBe(1);
+  expect(await sent(line)).toMatchObject([{ outcome: 'complete', arrivals: [{ member: 'a', result: 7 }] }]);
+  expect(await pendingIn(line)).toEqual([]);
+});
+
+test('a delivery that ZooKeeper does not answer resolves, and leaves the arrival to the sweep', async () => {
+  const { line } = await setUp({ parties: 1 });
+  const { faulty, proxy } = await proxied(line, { timeoutMs: 2000 });
+  const arrival = await prepare(faulty, 'a', { failed: true });
+  await commit(line, arrival);
+  proxy.down();
+  await arrival.deliver();
+  expect((await line.sweep()).firedFanIns).toBe(1);
+});
+
+test('a fan-in that fills takes in the committed arrivals that nobody has delivered', async () => {
+  const { line, fanIn } = await setUp();
+  await fanIn.arrive('a', { failed: true });
+  await commit(line, await prepare(line, 'a', { failed: false, result: 7 }));
+  await fanIn.arrive('b');
+  expect(await sent(line)).toMatchObject([{ outcome: 'complete', arrivals: [{ result: 7 }, { member: 'b' }] }]);
+});
+
+test('an arrival that was committed before the timeout counts, however late it is delivered', async () => {
+  const { line: creator } = await setUp({ parties: 1, timeoutMs: 3000 });
+  const line = await peer(creator);
+  await commit(line, await prepare(line, 'a', { failed: false }));
+  const { timesOutAt } = await creator.fanIn('f').status();
+  await creator.close();
+  await eventually(() => expect(Date.now()).toBeGreaterThan(Number(timesOutAt) + 200));
+  await line.sweep();
+  expect(await sent(line)).toMatchObject([{ outcome: 'complete' }]);
+});
+
+test.each(['deleted', 'missing'])(
+  'an arrival for a %s fan-in does not count for a later one of its name',
+  async (how) => {
+    const { line, fanIn } = await setUp();
+    if (how === 'missing') await fanIn.delete();
+    const arrival = await prepare(line, 'a', { failed: false, result: 7 });
+    if (how === 'deleted') await fanIn.delete();
+    await commit(line, arrival);
+    await line.createFanIn('f', { parties: 1, queue: 'out' });
+    await line.sweep();
+    expect(await fanIn.status()).toMatchObject({ arrived: 0 });
+    expect(await line.listRefusedArrivals()).toMatchObject([{ name: 'f', member: 'a', result: 7 }]);
+    expect(await pendingIn(line)).toEqual([]);
+  },
+);
 
 test('a tree of fan-ins, with every arrival sent twice, enqueues one final message', async () => {
   const line = await testLine();

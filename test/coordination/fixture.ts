@@ -1,5 +1,5 @@
 import { onTestFinished, vi } from 'vitest';
-import { homeOf, type Kind } from '../../lib/coordination/homes.ts';
+import { directoryOf, type Kind } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
 import { sweepCoordination } from '../../lib/maintenance/coordination.ts';
 import { NOTHING_SWEPT } from '../../lib/maintenance/sweep.ts';
@@ -50,12 +50,12 @@ export async function znodesOf(line: Line, kind: Kind, name: string) {
     const children = await zookeeperOf(line).children(path, { fresh: true });
     return children ? [path, ...(await Promise.all(children.map((child) => below(`${path}/${child}`)))).flat()] : [];
   };
-  return below(homeOf(kind, name));
+  return below(directoryOf(kind, name));
 }
 
 /** Fills the shard of a name with empty nodes. */
 export async function fillShard(line: Line, kind: Kind, name: string, count: number) {
-  const shard = homeOf(kind, name).replace(/\/[^/]+$/, '');
+  const shard = directoryOf(kind, name).replace(/\/[^/]+$/, '');
   await zookeeperOf(line).ensure(shard);
   await zookeeperOf(line).commit(range(count).map((index) => ({ op: 'create', path: `${shard}/filler-${index}` })));
 }

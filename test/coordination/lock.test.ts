@@ -1,9 +1,9 @@
 import { once } from 'node:events';
 import { posix } from 'node:path';
 import { expect, test } from 'vitest';
-import { homeOf } from '../../lib/coordination/homes.ts';
 import { LIMITS } from '../../lib/coordination/limits.ts';
 import { CALLERS_PER_GENERATION, findTail } from '../../lib/coordination/lock/line.ts';
+import { directoryOf } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
 import type { Op } from '../../lib/zookeeper/index.ts';
 import { testLine } from '../harness/line.ts';
@@ -225,7 +225,7 @@ test('a release that overtakes the move to a new parent leaves the lock usable',
 
 test('idle locks give way in a full shard, and held ones do not', async () => {
   const line = await testLine();
-  const shardOf = (name: string) => posix.dirname(homeOf('locks', name));
+  const shardOf = (name: string) => posix.dirname(directoryOf('locks', name));
   const neighbour = String(range(5000).find((index) => shardOf(String(index)) === shardOf('l')));
   const held = await line.lock(neighbour).acquire();
   await fillShard(line, 'locks', 'l', LIMITS.children - 1);

@@ -3,11 +3,17 @@ import { quote } from '../../core/input.ts';
 import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { Op, Session, ZooKeeper } from '../../zookeeper/index.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
-import { countTimeout, randomId } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
-import { Lookout } from '../lookout.ts';
-import { type Parties, without } from '../parties.ts';
-import { type Bound, boundTo, type Patience, type Scope, TIMED_OUT } from '../scope.ts';
+import { increment, randomId } from '../named-nodes.ts';
+import type { Parties } from '../options.ts';
+import {
+  type Cancellation,
+  type SessionDeadline,
+  sessionDeadline,
+  TIMED_OUT,
+  type Waits,
+  WatchWaiter,
+} from '../waits.ts';
 import {
   GATHERING,
   type Presence,
@@ -19,7 +25,7 @@ import {
   readRound,
   removePresence,
 } from './rounds.ts';
-import { seatOf, ticketOf } from './rules.ts';
+import { seatOf, ticketOf, without } from './rules.ts';
 import { findGathering, openIfFull, review } from './transitions.ts';
 
 export interface Entrant {
@@ -46,28 +52,29 @@ interface Place extends Omit<Seated, 'neighbour'> {
 
 /** One member's wait for a round to open. The arrival that fills the round opens it, and the others wake nobody. */
 export class Entering {
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   readonly #zookeeper: ZooKeeper;
   readonly #entrant: Entrant;
   #place: Place | undefined;
 
-  constructor(scope: Scope, entrant: Entrant) {
-    this.#scope = scope;
-    this.#zookeeper = scope.stores.zookeeper;
+  constructor(waits: Waits, entrant: Entrant) {
+    this.#waits = waits;
+    this.#zookeeper = waits.stores.zookeeper;
     this.#entrant = entrant;
   }
 
-  async run(patience: Patience): Promise<Seated> {
-    const { over, gone } = patience;
-    const result = await this.#scope
-      .acrossSessions(gone, (bound) => this.#wait(patience, bound))
+  async run(cancellation: Cancellation): Promise<Seated> {
+    const { cancelled, callerGone } = cancellation;
+    const result = await this.#waits
+      .acrossSessions(callerGone, (bound) => this.#wait(cancellation, bound))
       .catch((error: unknown) => {
         const place = this.#place;
-        if (place) this.#scope.detach(removePresence(this.#zookeeper, place.round, place.seat, boundTo(place.session)));
+        if (place)
+          this.#waits.detach(removePresence(this.#zookeeper, place.round, place.seat, sessionDeadline(place.session)));
         throw error;
       });
     if (!Array.isArray(result)) return result;
-    if (over.reason !== TIMED_OUT) throw over.reason;
+    if (cancelled.reason !== TIMED_OUT) throw cancelled.reason;
     const { name, parties } = this.#entrant;
     throw new BarrierTimeoutError(
       name,
@@ -79,19 +86,19 @@ export class Entering {
   }
 
   /** Gives the member's seat or, if it was withdrawn, the names that had arrived. */
-  async #wait({ over, gone }: Patience, bound: Bound): Promise<Seated | string[]> {
-    const [scope, zookeeper] = [this.#scope, this.#zookeeper];
-    const lookout = new Lookout(zookeeper, [over, bound.signal]);
+  async #wait({ cancelled, callerGone }: Cancellation, bound: SessionDeadline): Promise<Seated | string[]> {
+    const [waits, zookeeper] = [this.#waits, this.#zookeeper];
+    const waiter = new WatchWaiter(zookeeper, [cancelled, bound.signal]);
     // A caller whose time is up still takes a round that it fills. One that has no use for a seat must not open one.
-    const wanted = (): boolean => !gone.aborted && (!over.aborted || over.reason === TIMED_OUT);
+    const wanted = (): boolean => !callerGone.aborted && (!cancelled.aborted || cancelled.reason === TIMED_OUT);
     try {
       while (this.#place || wanted()) {
         this.#place ??= await this.#nextPlace(bound);
         const place = this.#place;
         const { round } = place;
         const expired = place.session !== bound.session;
-        if (!place.arrived && !expired && wanted() && !(await this.#arrive(place, bound, gone))) continue;
-        const record = await readRound(zookeeper, round, { ...bound, fresh: expired, watch: lookout.watch });
+        if (!place.arrived && !expired && wanted() && !(await this.#arrive(place, bound, callerGone))) continue;
+        const record = await readRound(zookeeper, round, { ...bound, fresh: expired, watch: waiter.watch });
 
         if (record?.phase !== 'gathering') {
           const seated = await this.#seatIn(place, record, bound);
@@ -100,33 +107,33 @@ export class Entering {
         } else if (expired || !place.arrived) {
           if (await this.#withdraw(place, bound, false)) this.#place = undefined;
         } else if (place.mustCount && wanted()) {
-          await scope.share(`open ${round.path}`, (deadline) => openIfFull(zookeeper, round, deadline));
+          await waits.share(`open ${round.path}`, (deadline) => openIfFull(zookeeper, round, deadline));
           place.mustCount = false;
-        } else if (over.aborted) {
-          const timedOut = over.reason === TIMED_OUT;
+        } else if (cancelled.aborted) {
+          const timedOut = cancelled.reason === TIMED_OUT;
           const arrived = timedOut
-            ? await scope.share(`arrived ${round.path}`, (deadline) => readArrived(zookeeper, round, deadline))
+            ? await waits.share(`arrived ${round.path}`, (deadline) => readArrived(zookeeper, round, deadline))
             : [];
           if (await this.#withdraw(place, bound, timedOut)) return [...arrived];
         } else {
-          await lookout.sleep();
+          await waiter.sleep();
         }
       }
       return [];
     } finally {
-      lookout.close();
+      waiter[Symbol.dispose]();
     }
   }
 
-  async #nextPlace({ session }: Bound): Promise<Place> {
+  async #nextPlace({ session }: SessionDeadline): Promise<Place> {
     const { name, parties, member } = this.#entrant;
     const key = `gathering ${parties.digest} ${name}`;
-    const round = await this.#scope.share(key, (deadline) => findGathering(this.#zookeeper, name, parties, deadline));
+    const round = await this.#waits.share(key, (deadline) => findGathering(this.#zookeeper, name, parties, deadline));
     return { round, seat: seatOf(member, randomId()), session, arrived: false, mustCount: false };
   }
 
   /** Makes the member's node if the round is still gathering. Says whether ZooKeeper answered. */
-  async #arrive(place: Place, bound: Bound, gone: AbortSignal): Promise<boolean> {
+  async #arrive(place: Place, bound: SessionDeadline, callerGone: AbortSignal): Promise<boolean> {
     const { name, parties, member } = this.#entrant;
     const { round, seat } = place;
     const presence: Presence = { member };
@@ -138,7 +145,7 @@ export class Entering {
         { op: 'set', path: `${round.path}/present` },
       ],
       // An arrival that is still waiting for a connection is not sent once its caller has gone.
-      { ...bound, signal: gone },
+      { ...bound, signal: callerGone },
     );
     if (commit.outcome === 'unknown') return false;
     const count = commit.outcome === 'committed' ? commit.results[2]?.stat?.numChildren : undefined;
@@ -154,10 +161,10 @@ export class Entering {
   }
 
   /** Says whether the member is out. If not, the round has stopped gathering, and may have let it in. */
-  async #withdraw({ round, seat }: Place, bound: Bound, timedOut: boolean): Promise<boolean> {
+  async #withdraw({ round, seat }: Place, bound: SessionDeadline, timedOut: boolean): Promise<boolean> {
     const gathering: Op = { op: 'check', path: round.path, version: GATHERING };
     const ops: Op[] = [gathering, { op: 'delete', path: presencePath(round, seat) }];
-    if (timedOut) ops.push(countTimeout(round.home));
+    if (timedOut) ops.push(increment(round.dir));
     for (;;) {
       const commit = await this.#zookeeper.commit(ops, bound);
       if (commit.outcome !== 'unknown') return commit.outcome === 'committed' || commit.op !== gathering;
@@ -165,7 +172,7 @@ export class Entering {
   }
 
   /** What a round that has stopped gathering means for this member: a seat, an error, or a try at the next round. */
-  async #seatIn(place: Place, record: RoundRecord | undefined, bound: Bound): Promise<Seated | undefined> {
+  async #seatIn(place: Place, record: RoundRecord | undefined, bound: SessionDeadline): Promise<Seated | undefined> {
     const zookeeper = this.#zookeeper;
     const { round, seat, session } = place;
     const broken = (lost: string[]): Error => new BarrierBrokenError(this.#entrant.name, round.number, lost);

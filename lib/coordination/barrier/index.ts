@@ -1,11 +1,17 @@
 import { hostname } from 'node:os';
 import { BucketlineError } from '../../core/errors.ts';
 import { parseInput, quote } from '../../core/input.ts';
-import { homeOf, randomId } from '../homes.ts';
-import { type BarrierOptions, barrierOptionsSchema, type EnterOptions, enterOptionsSchema } from '../options.ts';
-import { type Parties, partiesOf } from '../parties.ts';
-import type { Scope } from '../scope.ts';
+import { directoryOf, randomId } from '../named-nodes.ts';
+import {
+  type BarrierOptions,
+  barrierOptionsSchema,
+  type EnterOptions,
+  enterOptionsSchema,
+  type Parties,
+  partiesOf,
+} from '../options.ts';
 import type { BarrierStatus, Round } from '../types.ts';
+import type { Waits } from '../waits.ts';
 import { Entering, type Entrant } from './entering.ts';
 import { Inside } from './inside.ts';
 import { barrierStatus } from './status.ts';
@@ -14,13 +20,13 @@ import { NO_TOTALS, resetRounds } from './transitions.ts';
 /** A double barrier: its members start together and finish together, round after round. */
 export class Barrier {
   readonly name: string;
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   readonly #parties: Parties | undefined;
 
-  constructor(scope: Scope, name: string, options: BarrierOptions) {
+  constructor(waits: Waits, name: string, options: BarrierOptions) {
     const { parties } = parseInput(barrierOptionsSchema, options, 'barrier option');
     this.name = name;
-    this.#scope = scope;
+    this.#waits = waits;
     this.#parties = parties === undefined ? undefined : partiesOf(parties);
   }
 
@@ -28,17 +34,21 @@ export class Barrier {
   async enter(options: EnterOptions = {}): Promise<Round> {
     const { member, ...wait } = parseInput(enterOptionsSchema, options, 'barrier option');
     const entrant = this.#entrant(member);
-    const scope = this.#scope;
-    return scope.patiently(
+    const waits = this.#waits;
+    return waits.cancellable(
       { ...wait, what: `enter barrier ${quote(this.name)}` },
-      async (patience) => new Inside(scope, entrant, await new Entering(scope, entrant).run(patience)).round,
+      async (cancellation) => new Inside(waits, entrant, await new Entering(waits, entrant).run(cancellation)).round,
       (round) => round.abandon(),
     );
   }
 
   async status(): Promise<BarrierStatus> {
     const { name } = this;
-    const status = await barrierStatus(this.#scope.stores.zookeeper, homeOf('barriers', name), this.#scope.deadline());
+    const status = await barrierStatus(
+      this.#waits.stores.zookeeper,
+      directoryOf('barriers', name),
+      this.#waits.deadline(),
+    );
     return (
       status ?? { name, parties: undefined, waiting: 0, inside: 0, rounds: [], totals: { ...NO_TOTALS, timeouts: 0 } }
     );
@@ -46,7 +56,7 @@ export class Barrier {
 
   /** Breaks every round that has a member, waiting or inside, and says how many there were. */
   reset(): Promise<number> {
-    return resetRounds(this.#scope.stores.zookeeper, homeOf('barriers', this.name), this.#scope.deadline());
+    return resetRounds(this.#waits.stores.zookeeper, directoryOf('barriers', this.name), this.#waits.deadline());
   }
 
   #entrant(member: string | undefined): Entrant {

@@ -2,8 +2,8 @@ import { parseInput, quote } from '../../core/input.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from '../errors.ts';
 import { type WaitOptions, waitOptionsSchema } from '../options.ts';
-import { boundTo, type Patience, type Scope } from '../scope.ts';
 import type { Round } from '../types.ts';
+import { type Cancellation, sessionDeadline, type Waits } from '../waits.ts';
 import type { Entrant, Seated } from './entering.ts';
 import { Ring } from './ring.ts';
 import { type RoundRecord, removePresence } from './rounds.ts';
@@ -11,7 +11,7 @@ import { type RoundRecord, removePresence } from './rounds.ts';
 /** A member of an open round, from when it is let in until it has left or the round is broken. */
 export class Inside {
   readonly round: Round;
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   readonly #zookeeper: ZooKeeper;
   readonly #entrant: Entrant;
   readonly #seated: Seated;
@@ -22,12 +22,12 @@ export class Inside {
   #present = true;
   #leaving: Promise<{ last: boolean }> | undefined;
 
-  constructor(scope: Scope, entrant: Entrant, seated: Seated) {
-    this.#scope = scope;
-    this.#zookeeper = scope.stores.zookeeper;
+  constructor(waits: Waits, entrant: Entrant, seated: Seated) {
+    this.#waits = waits;
+    this.#zookeeper = waits.stores.zookeeper;
     this.#entrant = entrant;
     this.#seated = seated;
-    this.#ring = new Ring(scope, seated, entrant.parties.count);
+    this.#ring = new Ring(waits, seated, entrant.parties.count);
     const { signal } = this.#broken;
     this.round = {
       number: seated.round.number,
@@ -41,8 +41,8 @@ export class Inside {
       abandon: () => this.#abandon(),
     };
     seated.session.signal.addEventListener('abort', this.#onLost);
-    scope.closing.addEventListener('abort', this.#onLost);
-    if (!seated.session.alive() || scope.closing.aborted) this.#onLost();
+    waits.closing.addEventListener('abort', this.#onLost);
+    if (!seated.session.alive() || waits.closing.aborted) this.#onLost();
     else void this.#work();
   }
 
@@ -50,7 +50,7 @@ export class Inside {
   async #work(): Promise<void> {
     const { signal } = this.#stopped;
     try {
-      const followed = await this.#scope.acrossSessions(signal, (bound) => this.#ring.watch(signal, bound));
+      const followed = await this.#waits.acrossSessions(signal, (bound) => this.#ring.watch(signal, bound));
       if ('record' in followed && !signal.aborted) this.#break(followed.record);
     } catch {
       // A member that cannot watch would leave a gap in the ring.
@@ -62,8 +62,8 @@ export class Inside {
     const options = parseInput(waitOptionsSchema, given, 'barrier option');
     this.round.signal.throwIfAborted();
     const what = `leave barrier ${quote(this.#entrant.name)}`;
-    this.#leaving ??= this.#scope
-      .patiently({ ...options, what }, (patience) => this.#waitForAll(patience))
+    this.#leaving ??= this.#waits
+      .cancellable({ ...options, what }, (cancellation) => this.#waitForAll(cancellation))
       .catch((error: unknown) => {
         // A member that gave up waiting is still done, and may wait again.
         this.#leaving = undefined;
@@ -72,14 +72,14 @@ export class Inside {
     return this.#leaving;
   }
 
-  async #waitForAll({ over, gone }: Patience): Promise<{ last: boolean }> {
+  async #waitForAll({ cancelled, callerGone }: Cancellation): Promise<{ last: boolean }> {
     const { name, parties } = this.#entrant;
     this.#stop();
-    const followed = await this.#scope
-      .acrossSessions(gone, (bound) => this.#ring.leave(over, bound))
+    const followed = await this.#waits
+      .acrossSessions(callerGone, (bound) => this.#ring.leave(cancelled, bound))
       .finally(() => this.#depart());
     if ('seen' in followed) {
-      if (!followed.seen) throw over.reason;
+      if (!followed.seen) throw cancelled.reason;
       throw new BarrierTimeoutError(name, 'leave', parties.count, [...followed.seen.done], [...followed.seen.awaited]);
     }
     if (followed.record?.phase !== 'finished') throw this.#break(followed.record);
@@ -90,7 +90,7 @@ export class Inside {
     if (this.#stopped.signal.aborted) return;
     const { round, seat } = this.#seated;
     this.#onLost();
-    await removePresence(this.#zookeeper, round, seat, this.#scope.deadline());
+    await removePresence(this.#zookeeper, round, seat, this.#waits.deadline());
     await this.#ring.review();
   }
 
@@ -110,13 +110,13 @@ export class Inside {
 
   #stop(): void {
     this.#seated.session.signal.removeEventListener('abort', this.#onLost);
-    this.#scope.closing.removeEventListener('abort', this.#onLost);
+    this.#waits.closing.removeEventListener('abort', this.#onLost);
     this.#stopped.abort();
   }
 
   #depart(): void {
     const { round, seat, session } = this.#seated;
-    if (this.#present) this.#scope.detach(removePresence(this.#zookeeper, round, seat, boundTo(session)));
+    if (this.#present) this.#waits.detach(removePresence(this.#zookeeper, round, seat, sessionDeadline(session)));
     this.#present = false;
   }
 }

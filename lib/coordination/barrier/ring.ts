@@ -1,7 +1,6 @@
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
-import { countTimeout } from '../homes.ts';
-import { Lookout } from '../lookout.ts';
-import { type Bound, type Scope, TIMED_OUT } from '../scope.ts';
+import { increment } from '../named-nodes.ts';
+import { type SessionDeadline, TIMED_OUT, type Waits, WatchWaiter } from '../waits.ts';
 import type { Seated } from './entering.ts';
 import { OPEN, presencePath, type RoundRecord, readRound, removePresence } from './rounds.ts';
 import { type Attendance, neighbourOf } from './rules.ts';
@@ -19,7 +18,7 @@ type Followed = { record: RoundRecord | undefined } | { seen: Attendance | undef
  * only its watcher, which then looks at them all, so there is no counter whose own death would need noticing.
  */
 export class Ring {
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   readonly #zookeeper: ZooKeeper;
   readonly #seated: Seated;
   readonly #parties: number;
@@ -28,21 +27,21 @@ export class Ring {
   /** This member may have been the last to be done, so it has to look at them all. */
   #mustReview = false;
 
-  constructor(scope: Scope, seated: Seated, parties: number) {
-    this.#scope = scope;
-    this.#zookeeper = scope.stores.zookeeper;
+  constructor(waits: Waits, seated: Seated, parties: number) {
+    this.#waits = waits;
+    this.#zookeeper = waits.stores.zookeeper;
     this.#seated = seated;
     this.#parties = parties;
     this.#neighbour = seated.neighbour;
   }
 
   /** Keeps the member's watch while it works, until the round ends or `over` is aborted. */
-  watch(over: AbortSignal, bound: Bound): Promise<Followed> {
-    return this.#follow(over, bound, false);
+  watch(cancelled: AbortSignal, bound: SessionDeadline): Promise<Followed> {
+    return this.#follow(cancelled, bound, false);
   }
 
   /** Says that the member is done, and waits until the round ends or `over` is aborted. */
-  async leave(over: AbortSignal, bound: Bound): Promise<Followed> {
+  async leave(cancelled: AbortSignal, bound: SessionDeadline): Promise<Followed> {
     const { round, seat, session } = this.#seated;
     if (session === bound.session) {
       await this.#sayDone(bound);
@@ -51,36 +50,36 @@ export class Ring {
       await removePresence(this.#zookeeper, round, seat, bound);
       this.#mustReview = true;
     }
-    return this.#follow(over, bound, true);
+    return this.#follow(cancelled, bound, true);
   }
 
   /** Looks at all the members, and ends the round if one is lost or all are done. */
   review(): Promise<Attendance> {
     const { round, seat } = this.#seated;
-    return this.#scope.share(`review ${round.path}`, async (deadline) => {
+    return this.#waits.share(`review ${round.path}`, async (deadline) => {
       const seen = await review(this.#zookeeper, round, seat, deadline);
       const ended = seen.lost.length > 0 || seen.awaited.length === 0;
-      if (ended) this.#scope.detach(trimRounds(this.#zookeeper, round, this.#scope.deadline()));
+      if (ended) this.#waits.detach(trimRounds(this.#zookeeper, round, this.#waits.deadline()));
       return seen;
     });
   }
 
-  async #follow(over: AbortSignal, bound: Bound, leaving: boolean): Promise<Followed> {
+  async #follow(cancelled: AbortSignal, bound: SessionDeadline, leaving: boolean): Promise<Followed> {
     const zookeeper = this.#zookeeper;
     const { round, seat } = this.#seated;
-    const lookout = new Lookout(zookeeper, [over, bound.signal]);
-    const watching = { ...bound, watch: lookout.watch };
+    const waiter = new WatchWaiter(zookeeper, [cancelled, bound.signal]);
+    const watching = { ...bound, watch: waiter.watch };
     try {
-      for (let seen: Attendance | undefined; leaving || !over.aborted; ) {
+      for (let seen: Attendance | undefined; leaving || !cancelled.aborted; ) {
         // In this order: a neighbour that went because the round had ended is no cause for a review.
         const [neighbour, record] = await Promise.all([
           zookeeper.stat(presencePath(round, this.#neighbour), watching),
           readRound(zookeeper, round, watching),
         ]);
         if (record?.phase !== 'open') return { record };
-        const timedOut = over.reason === TIMED_OUT;
+        const timedOut = cancelled.reason === TIMED_OUT;
         if (timedOut && seen?.awaited.length) {
-          await zookeeper.commit([countTimeout(round.home)], bound);
+          await zookeeper.commit([increment(round.dir)], bound);
           return { seen };
         }
         if (this.#mustReview || !neighbour || timedOut) {
@@ -88,19 +87,19 @@ export class Ring {
           if (leaving) this.#mustReview = false;
           this.#neighbour = neighbourOf(seat, now.ring);
           if (timedOut) seen = now;
-        } else if (over.aborted) {
+        } else if (cancelled.aborted) {
           break;
         } else {
-          await lookout.sleep();
+          await waiter.sleep();
         }
       }
       return { seen: undefined };
     } finally {
-      lookout.close();
+      waiter[Symbol.dispose]();
     }
   }
 
-  async #sayDone(bound: Bound): Promise<void> {
+  async #sayDone(bound: SessionDeadline): Promise<void> {
     const { round, seat } = this.#seated;
     const ops: Op[] = [
       { op: 'check', path: round.path, version: OPEN },

@@ -3,10 +3,10 @@ import type { Deadline } from '../../core/deadline.ts';
 import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../../zookeeper/index.ts';
 import { createRecord, readRecord } from '../../zookeeper/records.ts';
-import { childPaths, type Found, type Named } from '../homes.ts';
+import { childPaths, type NamedNode, type NamedState } from '../named-nodes.ts';
 import { type Attendance, attendance, memberIn, type Roster, type Waiter } from './rules.ts';
 
-export interface BarrierState extends Named {
+export interface BarrierState extends NamedState {
   /** The round that is gathering, and the number and digest of its parties. Earlier rounds may still be open. */
   round: number;
   parties: number;
@@ -18,7 +18,7 @@ export interface BarrierState extends Named {
   expiries: number;
 }
 
-export type FoundBarrier = Found<BarrierState>;
+export type FoundBarrier = NamedNode<BarrierState>;
 
 /** A round's node is written once when it stops gathering and once when it ends, so its version tells its phase. */
 export const GATHERING = 0;
@@ -31,7 +31,7 @@ export type Ending = { phase: 'finished'; last?: string } | { phase: 'broken'; l
 export type RoundRecord = { phase: 'gathering' | 'open' | 'cancelled' } | Ending;
 
 export interface RoundRef {
-  home: string;
+  dir: string;
   path: string;
   number: number;
 }
@@ -40,8 +40,8 @@ export interface RoundRef {
 export type Presence = { member: string } | { neighbour: string };
 
 /** The digest is in the path, so a caller that counts on other parties finds no round there. */
-export function gatheringRound({ home, body, state }: Omit<FoundBarrier, 'version' | 'changedAt'>): RoundRef {
-  return { home, path: `${body}/${state.round}-${state.digest}`, number: state.round };
+export function gatheringRound({ dir, instance, state }: Omit<FoundBarrier, 'version' | 'changedAt'>): RoundRef {
+  return { dir, path: `${instance}/${state.round}-${state.digest}`, number: state.round };
 }
 
 export function createRound({ path }: RoundRef): Op[] {
@@ -67,11 +67,11 @@ export function presencePath({ path }: RoundRef, seat: string): string {
 /** Oldest first. */
 export async function listRounds(
   zookeeper: ZooKeeper,
-  { home, body }: FoundBarrier,
+  { dir, instance }: FoundBarrier,
   deadline: Deadline,
 ): Promise<RoundRef[]> {
-  return (await childPaths(zookeeper, body, deadline))
-    .map((path) => ({ home, path, number: Number.parseInt(posix.basename(path), 10) }))
+  return (await childPaths(zookeeper, instance, deadline))
+    .map((path) => ({ dir, path, number: Number.parseInt(posix.basename(path), 10) }))
     .sort((a, b) => a.number - b.number);
 }
 

@@ -1,4 +1,4 @@
-import { hashOf } from '../homes.ts';
+import { hashOf } from '../named-nodes.ts';
 
 /** Names up to this size can be read straight from a listing. Longer ones would make the listing too large. */
 const SPELT_OUT_BYTES = 48;
@@ -69,4 +69,9 @@ export function attendance(roster: Roster, present: string[], done: string[]): A
 export function neighbourOf(seat: string, ring: Attendance['ring']): string {
   const after = ring.findIndex((one) => one.seat === seat) + 1;
   return [...ring.slice(after), ...ring.slice(0, after)].find(({ present }) => present)?.seat ?? seat;
+}
+
+export function without(names: string[], others: string[]): string[] {
+  const excluded = new Set(others);
+  return names.filter((name) => !excluded.has(name));
 }

@@ -1,8 +1,7 @@
 import type { Deadline } from '../../core/deadline.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
 import { readRecord } from '../../zookeeper/records.ts';
-import { find, readTimeouts } from '../homes.ts';
-import { without } from '../parties.ts';
+import { readCounter, readNamed } from '../named-nodes.ts';
 import type { BarrierStatus, RoundStatus } from '../types.ts';
 import {
   type BarrierState,
@@ -14,19 +13,19 @@ import {
   readSeats,
   readWaiters,
 } from './rounds.ts';
-import { firstOfEachName } from './rules.ts';
+import { firstOfEachName, without } from './rules.ts';
 
 export async function barrierStatus(
   zookeeper: ZooKeeper,
-  home: string,
+  dir: string,
   deadline: Deadline,
 ): Promise<BarrierStatus | undefined> {
-  const barrier = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
+  const barrier = await readNamed<BarrierState>(zookeeper, dir, { ...deadline, fresh: true });
   if (!barrier) return undefined;
   const [refs, names, timeouts] = await Promise.all([
     listRounds(zookeeper, barrier, deadline),
-    readRecord<string[]>(zookeeper, barrier.body, deadline),
-    readTimeouts(zookeeper, home, deadline),
+    readRecord<string[]>(zookeeper, barrier.instance, deadline),
+    readCounter(zookeeper, dir, deadline),
   ]);
   const all = (
     await Promise.all(refs.map((round) => roundStatus(zookeeper, round, names?.value ?? [], deadline)))

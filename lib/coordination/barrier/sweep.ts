@@ -1,7 +1,7 @@
 import type { Deadline } from '../../core/deadline.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
-import { deleteHome, find } from '../homes.ts';
 import { KEEP_MS } from '../limits.ts';
+import { deleteNamed, readNamed } from '../named-nodes.ts';
 import {
   type BarrierState,
   deleteGatheringRound,
@@ -19,7 +19,7 @@ const ROUNDS_KEPT = 3;
 
 /** Removes the rounds that lie well before one that has just ended, so that a busy barrier needs no sweeper. */
 export async function trimRounds(zookeeper: ZooKeeper, ended: RoundRef, deadline: Deadline): Promise<void> {
-  const barrier = ended.number > ROUNDS_KEPT && (await find<BarrierState>(zookeeper, ended.home, deadline));
+  const barrier = ended.number > ROUNDS_KEPT && (await readNamed<BarrierState>(zookeeper, ended.dir, deadline));
   if (!barrier) return;
   for (const round of await listRounds(zookeeper, barrier, deadline)) {
     if (round.number <= ended.number - ROUNDS_KEPT) await clearRound(zookeeper, round, Infinity, deadline);
@@ -29,18 +29,18 @@ export async function trimRounds(zookeeper: ZooKeeper, ended: RoundRef, deadline
 /** Removes a barrier's old rounds, and the barrier itself once it has long been idle. Says whether it went. */
 export async function sweepBarrier(
   zookeeper: ZooKeeper,
-  home: string,
+  dir: string,
   now: number,
   deadline: Deadline,
 ): Promise<boolean> {
-  const barrier = await find<BarrierState>(zookeeper, home, deadline);
+  const barrier = await readNamed<BarrierState>(zookeeper, dir, deadline);
   if (!barrier) return false;
   for (const round of await listRounds(zookeeper, barrier, deadline)) {
     if (round.number < barrier.state.round) await clearRound(zookeeper, round, now - KEEP_MS.round, deadline);
   }
   if (barrier.changedAt > now - KEEP_MS.barrier) return false;
   const commit = await zookeeper.commit(
-    [...deleteGatheringRound(gatheringRound(barrier)), ...deleteHome(barrier)],
+    [...deleteGatheringRound(gatheringRound(barrier)), ...deleteNamed(barrier)],
     deadline,
   );
   return commit.outcome === 'committed';

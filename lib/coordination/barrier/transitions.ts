@@ -4,9 +4,9 @@ import { quote } from '../../core/input.ts';
 import { encodeRecord } from '../../core/record.ts';
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
 import { createRecord, retryOnConflict } from '../../zookeeper/records.ts';
-import { changeState, createHome, find, homeOf, prepareShard, randomId } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
-import type { Parties } from '../parties.ts';
+import { changeState, createNamed, directoryOf, prepareShard, randomId, readNamed } from '../named-nodes.ts';
+import type { Parties } from '../options.ts';
 import {
   type BarrierState,
   createRound,
@@ -37,24 +37,24 @@ export function findGathering(
   parties: Parties,
   deadline: Deadline,
 ): Promise<RoundRef> {
-  const home = homeOf('barriers', name);
+  const dir = directoryOf('barriers', name);
   const wanted = { parties: parties.count, digest: parties.digest };
   return retryOnConflict(`enter barrier ${quote(name)}`, deadline, async () => {
-    const barrier = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
+    const barrier = await readNamed<BarrierState>(zookeeper, dir, { ...deadline, fresh: true });
     if (barrier?.state.digest === parties.digest) {
-      const rounds = (await zookeeper.stat(barrier.body, deadline))?.numChildren ?? 0;
+      const rounds = (await zookeeper.stat(barrier.instance, deadline))?.numChildren ?? 0;
       if (rounds < LIMITS.rounds) return gatheringRound(barrier);
       throw new BucketlineError('OVERLOADED', `Barrier ${quote(name)} has ${rounds} rounds. Let some end first.`);
     }
     const names = encodeRecord(parties.names ?? []);
     if (!barrier) {
-      await prepareShard(zookeeper, home, name, deadline);
+      await prepareShard(zookeeper, dir, name, deadline);
       const state: BarrierState = { name, id: randomId(), round: 1, ...wanted, ...NO_TOTALS };
-      const first = gatheringRound({ home, body: `${home}/${state.id}`, state });
-      await zookeeper.commit([...createHome(home, state, names), ...createRound(first)], deadline);
+      const first = gatheringRound({ dir, instance: `${dir}/${state.id}`, state });
+      await zookeeper.commit([...createNamed(dir, state, names), ...createRound(first)], deadline);
     } else if (await isInUse(zookeeper, barrier, deadline)) {
       // The members that were seen may be those of a caller that has just set these very parties.
-      if ((await find<BarrierState>(zookeeper, home, deadline))?.state.digest !== barrier.state.digest)
+      if ((await readNamed<BarrierState>(zookeeper, dir, deadline))?.state.digest !== barrier.state.digest)
         return undefined;
       const theirs = barrier.state.parties === parties.count ? 'other names' : `${barrier.state.parties} parties`;
       throw new BucketlineError(
@@ -66,7 +66,7 @@ export function findGathering(
       const next = gatheringRound({ ...barrier, state: { ...barrier.state, ...wanted } });
       const swap = [...deleteGatheringRound(gatheringRound(barrier)), ...createRound(next)];
       await zookeeper.commit(
-        [...changeState(barrier, wanted), { op: 'set', path: barrier.body, data: names }, ...swap],
+        [...changeState(barrier, wanted), { op: 'set', path: barrier.instance, data: names }, ...swap],
         deadline,
       );
     }
@@ -79,7 +79,7 @@ export function findGathering(
  */
 export async function openIfFull(zookeeper: ZooKeeper, round: RoundRef, deadline: Deadline): Promise<void> {
   await retryOnConflict('open a barrier', deadline, async () => {
-    const barrier = await find<BarrierState>(zookeeper, round.home, deadline);
+    const barrier = await readNamed<BarrierState>(zookeeper, round.dir, deadline);
     if (!barrier || gatheringRound(barrier).path !== round.path) return false;
     const { state } = barrier;
     const seats = await readSeats(zookeeper, round, deadline);
@@ -131,7 +131,7 @@ export async function endRound(
   let wasOpen = false;
   return retryOnConflict('end a round', deadline, async () => {
     const [barrier, record] = await Promise.all([
-      find<BarrierState>(zookeeper, round.home, deadline),
+      readNamed<BarrierState>(zookeeper, round.dir, deadline),
       readRound(zookeeper, round, deadline),
     ]);
     if (!barrier || record?.phase !== 'open') return wasOpen;
@@ -148,12 +148,12 @@ export async function endRound(
 }
 
 /** Ends every round that has a member, and says how many there were. */
-export async function resetRounds(zookeeper: ZooKeeper, home: string, deadline: Deadline): Promise<number> {
-  const before = await find<BarrierState>(zookeeper, home, { ...deadline, fresh: true });
+export async function resetRounds(zookeeper: ZooKeeper, dir: string, deadline: Deadline): Promise<number> {
+  const before = await readNamed<BarrierState>(zookeeper, dir, { ...deadline, fresh: true });
   if (!before) return 0;
   const gathering = gatheringRound(before);
   await retryOnConflict('reset a barrier', deadline, async () => {
-    const barrier = await find<BarrierState>(zookeeper, home, deadline);
+    const barrier = await readNamed<BarrierState>(zookeeper, dir, deadline);
     if (!barrier || gatheringRound(barrier).path !== gathering.path) return false;
     if ((await readSeats(zookeeper, gathering, deadline)).length === 0) return false;
     const ops = [setPhase(gathering, GATHERING, { phase: 'cancelled' }), ...gatherNext(barrier, {})];

@@ -1,30 +1,30 @@
 import { unlessAborted } from '../../core/abort.ts';
 import { BucketlineError } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
-import { Lookout } from '../lookout.ts';
-import type { Scope } from '../scope.ts';
 import type { HeldLock } from '../types.ts';
+import type { Waits } from '../waits.ts';
+import { WatchWaiter } from '../waits.ts';
 import { leave, type Place } from './place.ts';
 
 /** A lock from when it is taken until it is released or lost. */
-export function hold(scope: Scope, name: string, place: Place, fencingToken: number): HeldLock {
-  const { zookeeper, timeoutMs } = scope.stores;
+export function hold(waits: Waits, name: string, place: Place, fencingToken: number): HeldLock {
+  const { zookeeper, timeoutMs } = waits.stores;
   const { session } = place.bound;
   const [lost, ended] = [new AbortController(), new AbortController()];
-  const lookout = new Lookout(zookeeper, [ended.signal]);
+  const waiter = new WatchWaiter(zookeeper, [ended.signal]);
   let leaving: Promise<void> | undefined;
 
   function end(): Promise<void> {
     ended.abort();
-    lookout.close();
+    waiter[Symbol.dispose]();
     session.signal.removeEventListener('abort', onExpiry);
-    scope.closing.removeEventListener('abort', onClose);
+    waits.closing.removeEventListener('abort', onClose);
     if (!leaving) {
       // Outlasts the caller's deadline: a node left behind on a live session would hold the lock for ever.
       leaving = leave(zookeeper, place).catch((error: unknown) => {
         if (session.alive()) throw error;
       });
-      scope.detach(leaving);
+      waits.detach(leaving);
     }
     return leaving;
   }
@@ -39,7 +39,7 @@ export function hold(scope: Scope, name: string, place: Place, fencingToken: num
 
   async function watchOwnNode(): Promise<void> {
     while (!ended.signal.aborted) {
-      if (await zookeeper.stat(place.path, { ...place.bound, watch: lookout.watch })) await lookout.sleep();
+      if (await zookeeper.stat(place.path, { ...place.bound, watch: waiter.watch })) await waiter.sleep();
       else lose('it was reset');
     }
   }
@@ -47,9 +47,9 @@ export function hold(scope: Scope, name: string, place: Place, fencingToken: num
   const onExpiry = (): void => lose('the ZooKeeper session has ended');
   const onClose = (): void => lose('the connection was closed');
   session.signal.addEventListener('abort', onExpiry);
-  scope.closing.addEventListener('abort', onClose);
+  waits.closing.addEventListener('abort', onClose);
   if (!session.alive()) onExpiry();
-  if (scope.closing.aborted) onClose();
+  if (waits.closing.aborted) onClose();
   watchOwnNode().catch(() => lose('its node can no longer be read'));
 
   return {

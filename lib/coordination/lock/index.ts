@@ -4,11 +4,11 @@ import { BucketlineError } from '../../core/errors.ts';
 import { parseInput, quote } from '../../core/input.ts';
 import { decodeRecord } from '../../core/record.ts';
 import type { ZooKeeper } from '../../zookeeper/index.ts';
-import { changeState, find, homeOf, readTimeouts } from '../homes.ts';
 import { LIMITS } from '../limits.ts';
+import { changeState, directoryOf, readCounter, readNamed } from '../named-nodes.ts';
 import { type WaitOptions, waitOptionsSchema } from '../options.ts';
-import type { Scope } from '../scope.ts';
 import type { HeldLock, LockCaller, LockStatus } from '../types.ts';
+import type { Waits } from '../waits.ts';
 import { Acquisition } from './acquire.ts';
 import { findTail, type LockState, readLine, type Tail } from './line.ts';
 import type { Caller } from './place.ts';
@@ -24,47 +24,47 @@ export interface Lock {
 
 /** The locks of one connection. */
 export class Locks {
-  readonly #scope: Scope;
+  readonly #waits: Waits;
   /** Callers that come together look for the tail once, and so join it in the order of their calls. */
   readonly #tails: Coalescer<void, Tail>;
 
-  constructor(scope: Scope) {
-    this.#scope = scope;
+  constructor(waits: Waits) {
+    this.#waits = waits;
     this.#tails = new Coalescer(async (name, callers, deadline) => {
-      const tail = await findTail(scope.stores.zookeeper, name, deadline);
+      const tail = await findTail(waits.stores.zookeeper, name, deadline);
       return callers.map((_, index) => ({ ...tail, length: tail.length + index }));
     });
   }
 
   named(name: string): Lock {
-    const scope = this.#scope;
-    const home = homeOf('locks', name);
+    const waits = this.#waits;
+    const dir = directoryOf('locks', name);
     return {
       name,
       acquire: async (options = {}) =>
-        new Acquisition(scope, name, () => this.#tail(name)).run(parseInput(waitOptionsSchema, options, 'lock option')),
+        new Acquisition(waits, name, () => this.#tail(name)).run(parseInput(waitOptionsSchema, options, 'lock option')),
       status: async () =>
-        (await lockStatus(scope.stores.zookeeper, home, scope.deadline())) ?? {
+        (await lockStatus(waits.stores.zookeeper, dir, waits.deadline())) ?? {
           name,
           holder: undefined,
           waiters: [],
           totals: { acquisitions: 0, waitedMs: 0, timeouts: 0, expiries: 0 },
         },
-      reset: () => this.#evict(home, scope.deadline()),
+      reset: () => this.#evict(dir, waits.deadline()),
     };
   }
 
   async #tail(name: string): Promise<Tail> {
-    const tail = await this.#tails.add(name, undefined, this.#scope.stores.timeoutMs);
+    const tail = await this.#tails.add(name, undefined, this.#waits.stores.timeoutMs);
     if (tail.length < LIMITS.lockWaiters) return tail;
     throw new BucketlineError('OVERLOADED', `Lock ${quote(name)} has ${LIMITS.lockWaiters} callers. Try again later.`);
   }
 
-  async #evict(home: string, deadline: Deadline): Promise<boolean> {
-    const { zookeeper, markers } = this.#scope.stores;
+  async #evict(dir: string, deadline: Deadline): Promise<boolean> {
+    const { zookeeper, markers } = this.#waits.stores;
     let path: string | undefined;
     for (;;) {
-      const lock = await find<LockState>(zookeeper, home, { ...deadline, fresh: true });
+      const lock = await readNamed<LockState>(zookeeper, dir, { ...deadline, fresh: true });
       // Only the holder that was there first: one that took over meanwhile is not the one that was stuck.
       path ??= lock?.state.holder?.path;
       if (!lock || !path || lock.state.holder?.path !== path) return false;
@@ -79,15 +79,15 @@ export class Locks {
 
 export async function lockStatus(
   zookeeper: ZooKeeper,
-  home: string,
+  dir: string,
   deadline: Deadline,
 ): Promise<LockStatus | undefined> {
-  const before = await find<LockState>(zookeeper, home, { ...deadline, fresh: true });
+  const before = await readNamed<LockState>(zookeeper, dir, { ...deadline, fresh: true });
   if (!before) return undefined;
-  const line = await readLine(zookeeper, before.body, deadline);
+  const line = await readLine(zookeeper, before.instance, deadline);
   const [timeouts, after, ...nodes] = await Promise.all([
-    readTimeouts(zookeeper, home, deadline),
-    find<LockState>(zookeeper, home, deadline),
+    readCounter(zookeeper, dir, deadline),
+    readNamed<LockState>(zookeeper, dir, deadline),
     ...line.map((path) => zookeeper.get(path, deadline)),
   ]);
   const { name, token, holder, acquisitions, waitedMs, expiries } = (after ?? before).state;

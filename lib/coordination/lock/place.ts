@@ -1,14 +1,14 @@
 import { hostname } from 'node:os';
 import { encodeRecord } from '../../core/record.ts';
 import type { Op, ZooKeeper } from '../../zookeeper/index.ts';
-import { changeState, childPaths, countTimeout, find, randomId } from '../homes.ts';
-import type { Bound } from '../scope.ts';
+import { changeState, childPaths, increment, randomId, readNamed } from '../named-nodes.ts';
+import type { SessionDeadline } from '../waits.ts';
 import type { LockState, Tail } from './line.ts';
 
 /** One caller's ephemeral node in a lock's line. */
-export interface Place extends Pick<Tail, 'home' | 'body'> {
+export interface Place extends Pick<Tail, 'dir' | 'instance'> {
   path: string;
-  bound: Bound;
+  bound: SessionDeadline;
 }
 
 export interface Caller {
@@ -17,7 +17,7 @@ export interface Caller {
 }
 
 /** Joins the line, unless its tail has been closed or removed meanwhile. */
-export async function join(zookeeper: ZooKeeper, tail: Tail, bound: Bound): Promise<Place | undefined> {
+export async function join(zookeeper: ZooKeeper, tail: Tail, bound: SessionDeadline): Promise<Place | undefined> {
   const prefix = `${tail.parent}/${randomId()}-`;
   const caller: Caller = { host: hostname(), pid: process.pid };
   const commit = await zookeeper.commit(
@@ -32,7 +32,7 @@ export async function join(zookeeper: ZooKeeper, tail: Tail, bound: Bound): Prom
     commit.outcome === 'committed'
       ? commit.results[1]?.path
       : (await childPaths(zookeeper, tail.parent, { ...bound, fresh: true })).find((one) => one.startsWith(prefix));
-  return path === undefined ? undefined : { home: tail.home, body: tail.body, path, bound };
+  return path === undefined ? undefined : { dir: tail.dir, instance: tail.instance, path, bound };
 }
 
 /** What the state becomes when the first in line takes the lock. */
@@ -48,10 +48,10 @@ function granted(state: LockState, path: string, now: number, waitedMs: number):
 
 /** Gives the first in line its fencing token, unless its node is gone. */
 export async function takeToken(zookeeper: ZooKeeper, place: Place, waitedMs: number): Promise<number | undefined> {
-  const { home, path, bound } = place;
+  const { dir, path, bound } = place;
   const inLine: Op = { op: 'check', path };
   for (;;) {
-    const lock = await find<LockState>(zookeeper, home, bound);
+    const lock = await readNamed<LockState>(zookeeper, dir, bound);
     if (!lock) return undefined;
     if (lock.state.holder?.path === path) return lock.state.token;
     const changes = granted(lock.state, path, (await zookeeper.clock(bound)).earliest(), waitedMs);
@@ -62,12 +62,12 @@ export async function takeToken(zookeeper: ZooKeeper, place: Place, waitedMs: nu
 }
 
 /** Takes a caller out of the line, whether it holds the lock or waits for it. */
-export async function leave(zookeeper: ZooKeeper, { home, path, bound }: Place, timedOut = false): Promise<void> {
+export async function leave(zookeeper: ZooKeeper, { dir, path, bound }: Place, timedOut = false): Promise<void> {
   const remove: Op = { op: 'delete', path };
   for (;;) {
-    const lock = await find<LockState>(zookeeper, home, bound);
+    const lock = await readNamed<LockState>(zookeeper, dir, bound);
     const release = lock?.state.holder?.path === path ? changeState(lock, { holder: undefined }) : [];
-    const commit = await zookeeper.commit([remove, ...release, ...(timedOut ? [countTimeout(home)] : [])], bound);
+    const commit = await zookeeper.commit([remove, ...release, ...(timedOut ? [increment(dir)] : [])], bound);
     if (commit.outcome === 'committed' || (commit.outcome === 'refused' && commit.op === remove)) return;
   }
 }

@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import { hashOf } from '../../coordination/homes.ts';
+import { hashOf } from '../../coordination/named-nodes.ts';
 import { type ArriveOptions, arriveOptionsSchema, fanInOptionsSchema, nameSchema } from '../../coordination/options.ts';
 import { hasCode } from '../../core/errors.ts';
 import type { Arrived, FanInStatus, FanInSummary, RefusedArrival } from '../../core/fan-in-types.ts';
