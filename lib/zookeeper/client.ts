@@ -1,15 +1,14 @@
+import { posix } from 'node:path';
 import { type Deadline, sleep, timeLeft } from '../core/deadline.ts';
 import { hasCode } from '../core/errors.ts';
-import { Access } from './access.ts';
-import { Calls, pinned } from './calls.ts';
+import { encodeRecord } from '../core/record.ts';
 import { ServerClock } from './clock.ts';
-import { CONNECTION_LOSS, errorFor, NO_AUTH, NO_NODE, OK } from './codes.ts';
-import type { Connection } from './connection.ts';
-import { CATCH_UP } from './link.ts';
-import type { Reply } from './packets.ts';
-import { parseSettings, type Settings, type ZooKeeperOptions } from './settings.ts';
-import { absolute, assertSendable, outcomeOf, resolveOp, sizeOf } from './transaction.ts';
-import { ensurePath, removeTree } from './tree.ts';
+import { parseConfig, type ZooKeeperConfig, type ZooKeeperOptions } from './config.ts';
+import { CATCH_UP } from './connector.ts';
+import { PendingCalls, pinned } from './pending-calls.ts';
+import { CONNECTION_LOSS, errorFor, LOST, NO_AUTH, NO_NODE, OK, sizeOf, type ZooKeeperReply } from './protocol.ts';
+import type { ServerConnection } from './server-connection.ts';
+import { absolute, assertSendable, MAX_TRANSACTION_BYTES, outcomeOf, resolveOp } from './transaction.ts';
 import type { Clock, Commit, CommitOptions, Op, ReadOptions, Session, Stat, Watch, Znode } from './types.ts';
 import { Watches } from './watches.ts';
 
@@ -23,6 +22,8 @@ export interface Counters {
 }
 
 const MAX_RETRY_PAUSE_MS = 200;
+/** How many nodes `remove` lists, and then deletes, at a time. */
+const REMOVE_WINDOW = 1_000;
 
 /**
  * A ZooKeeper ensemble, seen from `root` down. Reads are retried until their deadline and never go back in time. A
@@ -31,18 +32,17 @@ const MAX_RETRY_PAUSE_MS = 200;
 export class ZooKeeper {
   readonly root: string;
   readonly counters: Counters;
-  readonly #settings: Settings;
-  readonly #calls: Calls;
+  readonly #config: ZooKeeperConfig;
+  readonly #calls: PendingCalls;
   readonly #watches: Watches;
-  readonly #access: Access;
   readonly #clock = new ServerClock();
   #clockWrite: Promise<boolean> | undefined;
+  #accessCheck: { connection: ServerConnection; denied: Promise<boolean> | false } | undefined;
 
   constructor(options: ZooKeeperOptions) {
-    this.#settings = parseSettings(options);
-    this.root = this.#settings.root;
-    this.#access = new Access(this.root);
-    const watches = new Watches(this.#settings.logger);
+    this.#config = parseConfig(options);
+    this.root = this.#config.root;
+    const watches = new Watches(this.#config.logger);
     this.#watches = watches;
     this.counters = {
       sessionExpiries: 0,
@@ -53,7 +53,7 @@ export class ZooKeeper {
       writes: 0,
       reads: 0,
     };
-    this.#calls = new Calls(this.#settings, {
+    this.#calls = new PendingCalls(this.#config, {
       disconnected: () => watches.disconnected(),
       sessionLost: () => this.counters.sessionExpiries++,
       changed: (path, change) => {
@@ -67,7 +67,7 @@ export class ZooKeeper {
   async session(deadline?: Deadline): Promise<Session> {
     const limit = pinned(deadline);
     for (;;) {
-      const session = await this.#calls.attempt(limit, async (channel) => channel.session);
+      const session = await this.#calls.attempt(limit, async (current) => current.session);
       if (session) return session;
     }
   }
@@ -76,25 +76,21 @@ export class ZooKeeper {
   async get(path: string, options: ReadOptions = {}): Promise<Znode | undefined> {
     const reply = await this.#read(path, options, (connection, full) => {
       this.#watchNode(connection, options.watch, full);
-      return connection.request({ type: 'get', path: full, watch: false });
+      return connection.request({ type: 'get', path: full });
     });
     return reply.znode;
   }
 
   async stat(path: string, options: ReadOptions = {}): Promise<Stat | undefined> {
-    const reply = await this.#read(path, options, (connection, full) => {
-      return (
-        this.#watchNode(connection, options.watch, full) ??
-        connection.request({ type: 'stat', path: full, watch: false })
-      );
-    });
-    return reply.stat;
+    const send = (connection: ServerConnection, full: string): Promise<ZooKeeperReply> =>
+      this.#watchNode(connection, options.watch, full) ?? connection.request({ type: 'stat', path: full });
+    return (await this.#read(path, options, send)).stat;
   }
 
   /** The names of a node's children, sorted. With a watch, a node that does not exist is watched for its creation. */
   async children(path: string, options: ReadOptions = {}): Promise<string[] | undefined> {
     const limit = { ...options, ...pinned(options) };
-    const list = (connection: Connection, full: string): Promise<Reply> => {
+    const list = (connection: ServerConnection, full: string): Promise<ZooKeeperReply> => {
       const watch = this.#watches.arm(connection, options.watch, full, 'children');
       return connection.request({ type: 'children', path: full, watch });
     };
@@ -121,7 +117,7 @@ export class ZooKeeper {
 
   /** What one op counts towards `MAX_TRANSACTION_BYTES`. */
   bytesOf(op: Op): number {
-    return sizeOf(resolveOp(this.root, op), this.#settings.acl);
+    return sizeOf(resolveOp(this.root, op), this.#config.acl);
   }
 
   /** Makes a node and its missing parents. It is harmless to repeat or to race. */
@@ -129,27 +125,23 @@ export class ZooKeeper {
     const limit = pinned(deadline);
     // An operator may have made the root under a parent where this client may not even try to create it.
     if (path === '/' && (await this.stat('/', { ...limit, fresh: true }))) return;
-    const commit = async (op: Op): Promise<Commit> => outcomeOf('', [op], await this.#transact([op], limit));
-    await ensurePath(this.root, absolute(this.root, path), commit);
+    await this.#createWithParents(absolute(this.root, path), limit);
   }
 
   /** Deletes a node and all below it. It is harmless to repeat or to race. */
-  remove(path: string, deadline?: Deadline): Promise<void> {
-    return removeTree(this, path, pinned(deadline));
+  async remove(path: string, deadline?: Deadline): Promise<void> {
+    const limit = pinned(deadline);
+    // A follower that has not yet heard of the tree would call it gone.
+    if (await this.stat(path, { ...limit, fresh: true })) await this.#removeAll([path], limit);
   }
 
   /** ZooKeeper's time. It costs a write only when no recent commit has shown it. */
   async clock(deadline?: Deadline): Promise<Clock> {
-    this.#calls.assertOpen();
-    if (this.#clock.trusted()) return this.#clock;
+    if (this.#clock.trusted() && !this.#calls.closed) return this.#clock;
     const limit = pinned(deadline);
-    const write = (): Promise<boolean> => {
-      this.#clockWrite ??= this.#writeClock().finally(() => {
-        this.#clockWrite = undefined;
-      });
-      return this.#clockWrite;
-    };
-    while (!(await this.#calls.join(limit, write)));
+    const write = (): Promise<boolean> =>
+      (this.#clockWrite ??= this.#writeClock().finally(() => (this.#clockWrite = undefined)));
+    while (!(await this.#calls.attempt(limit, write)));
     return this.#clock;
   }
 
@@ -161,7 +153,11 @@ export class ZooKeeper {
   }
 
   /** Only `exists` can watch a missing node. Sent ahead of the read, it leaves no gap for a change to slip through. */
-  #watchNode(connection: Connection, watch: Watch | undefined, path: string): Promise<Reply> | undefined {
+  #watchNode(
+    connection: ServerConnection,
+    watch: Watch | undefined,
+    path: string,
+  ): Promise<ZooKeeperReply> | undefined {
     if (!this.#watches.arm(connection, watch, path, 'data')) return undefined;
     const reply = connection.request({ type: 'stat', path, watch: true });
     void reply.then(({ code }) => code === NO_NODE && this.#watches.foundMissing(connection, path));
@@ -171,18 +167,18 @@ export class ZooKeeper {
   async #read(
     path: string,
     options: ReadOptions,
-    send: (connection: Connection, path: string) => Promise<Reply>,
-  ): Promise<Reply> {
+    send: (connection: ServerConnection, path: string) => Promise<ZooKeeperReply>,
+  ): Promise<ZooKeeperReply> {
     const full = absolute(this.root, path);
     const limit = pinned(options);
     for (let tries = 0; ; tries++) {
-      const reply = await this.#calls.attempt(limit, async ({ connection }): Promise<Reply> => {
+      const reply = await this.#calls.attempt(limit, async ({ connection }): Promise<ZooKeeperReply> => {
         this.counters.reads++;
         if (options.fresh) {
           this.counters.writes++;
           void connection.request(CATCH_UP);
         }
-        const denied = this.#access.denied(connection);
+        const denied = this.#denied(connection);
         const answer = await send(connection, full);
         return denied && (await denied) ? { code: NO_AUTH } : answer;
       });
@@ -194,11 +190,11 @@ export class ZooKeeper {
     }
   }
 
-  async #transact(ops: Op[], options: CommitOptions): Promise<Reply> {
-    assertSendable(ops, this.#settings.acl);
-    const reply = await this.#calls.attempt(options, async ({ connection, session }): Promise<Reply> => {
+  async #transact(ops: Op[], options: CommitOptions): Promise<ZooKeeperReply> {
+    assertSendable(ops, this.#config.acl);
+    const reply = await this.#calls.attempt(options, async ({ connection, session }): Promise<ZooKeeperReply> => {
       this.counters.writes++;
-      const denied = this.#access.denied(connection);
+      const denied = this.#denied(connection);
       const sentAt = performance.now();
       const answer = await session.ephemerals.commit(connection, ops);
       const stat = answer.results?.find((result) => result.stat)?.stat;
@@ -206,7 +202,50 @@ export class ZooKeeper {
       const refused = answer.index !== undefined;
       return refused && denied && (await denied) ? { ...answer, code: NO_AUTH } : answer;
     });
-    return reply ?? { code: CONNECTION_LOSS };
+    return reply ?? LOST;
+  }
+
+  /**
+   * Says whether this client is refused the root. ZooKeeper tells anyone that a node is missing, and shows anyone a stat,
+   * so without this a wrong password would look like an empty store. It is called just before a request, which it does
+   * not delay, and costs nothing once the connection has read the root.
+   */
+  #denied(connection: ServerConnection): Promise<boolean> | false {
+    if (this.#accessCheck?.connection === connection) return this.#accessCheck.denied;
+    const denied = connection.request({ type: 'get', path: this.root }).then(({ code }) => {
+      if (this.#accessCheck?.denied === denied)
+        this.#accessCheck = code === OK ? { connection, denied: false } : undefined;
+      return code === NO_AUTH;
+    });
+    this.#accessCheck = { connection, denied };
+    return denied;
+  }
+
+  /** The path is absolute, since the parents of the root may be missing too. */
+  async #createWithParents(path: string, deadline: Deadline): Promise<void> {
+    const ops: Op[] = [{ op: 'create', path, data: path === this.root ? encodeRecord({}) : undefined }];
+    for (;;) {
+      const result = outcomeOf('', ops, await this.#transact(ops, deadline));
+      if (result.outcome === 'unknown') continue;
+      if (result.outcome === 'committed' || result.reason === 'node-exists') return;
+      await this.#createWithParents(posix.dirname(path), deadline);
+    }
+  }
+
+  async #removeAll(paths: string[], deadline: Deadline): Promise<void> {
+    for (let start = 0; start < paths.length; ) {
+      const window = paths.slice(start, start + REMOVE_WINDOW);
+      const listings = await Promise.all(window.map((path) => this.children(path, deadline)));
+      const below = window.flatMap((path, index) => listings[index]?.map((name) => posix.join(path, name)) ?? []);
+      await this.#removeAll(below, deadline);
+
+      const deletes = window.filter((_, index) => listings[index]).map((path): Op => ({ op: 'delete', path }));
+      const fit = Math.floor(MAX_TRANSACTION_BYTES / Math.max(1, ...deletes.map((op) => this.bytesOf(op))));
+      const commits: Promise<Commit>[] = [];
+      while (deletes.length > 0) commits.push(this.commit(deletes.splice(0, fit), deadline));
+      // A refusal means that someone else has added or deleted a node meanwhile, so the window is listed again.
+      if ((await Promise.all(commits)).every(({ outcome }) => outcome === 'committed')) start += REMOVE_WINDOW;
+    }
   }
 
   /** Callers share this write, so it has a deadline of its own, and those with time left start another. */

@@ -1,4 +1,3 @@
-import { ageOf, type Moment, now } from './moment.ts';
 import type { Clock } from './types.ts';
 
 const MAX_AGE_MS = 30_000;
@@ -8,9 +7,24 @@ const MAX_DISAGREEMENT_MS = 100;
 /** How much faster or slower than this machine's clock the server's may run. */
 const DRIFT = 0.0002;
 
+/** One reading of both local clocks. The monotonic one may stand still in a frozen process; the wall clock may jump. */
+export interface LocalTime {
+  monotonic: number;
+  wall: number;
+}
+
+export function localTime(): LocalTime {
+  return { monotonic: performance.now(), wall: Date.now() };
+}
+
+/** How long ago a time was, by whichever local clock has moved further. */
+export function ageOf(time: LocalTime): number {
+  return Math.max(performance.now() - time.monotonic, Date.now() - time.wall);
+}
+
 /** ZooKeeper's time, as bounds that each `mtime` narrows and that widen slowly in between. */
 export class ServerClock implements Clock {
-  #taken: Moment | undefined;
+  #taken: LocalTime | undefined;
   #low = Number.NEGATIVE_INFINITY;
   #high = Number.POSITIVE_INFINITY;
 
@@ -29,7 +43,7 @@ export class ServerClock implements Clock {
 
   /** The server stamped `mtime`, rounded down, at some time between `sentAt` (on the monotonic clock) and now. */
   learn(mtime: number, sentAt: number): void {
-    const taken = now();
+    const taken = localTime();
     const low = mtime;
     const high = mtime + 1 + (taken.monotonic - sentAt);
     const elapsed = taken.monotonic - (this.#taken?.monotonic ?? 0);

@@ -1,8 +1,7 @@
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import { CONNECTION_LOSS, errorFor, REFUSALS } from './codes.ts';
-import type { Reply } from './packets.ts';
-import type { Settings } from './settings.ts';
+import type { Acl } from './config.ts';
+import { CONNECTION_LOSS, errorFor, REFUSALS, sizeOf, type ZooKeeperReply } from './protocol.ts';
 import type { Commit, Op } from './types.ts';
 
 /** The most that `bytesOf` may add up to in one transaction. A server hangs up on a frame above 1,048,575 bytes. */
@@ -27,16 +26,8 @@ export function resolveOp(root: string, op: Op): Op {
   return { ...op, path: bare ? `${root}/` : absolute(root, op.path) };
 }
 
-/** The encoded size of an op whose path is absolute. */
-export function sizeOf(op: Op, { scheme, id }: Settings['acl']): number {
-  const common = 17 + Buffer.byteLength(op.path);
-  if (op.op === 'delete' || op.op === 'check') return common;
-  const withData = common + 4 + (op.data?.length ?? 0);
-  return op.op === 'set' ? withData : withData + 16 + scheme.length + Buffer.byteLength(id);
-}
-
 /** Refuses what the server would hang up on, and what the client would send as something else. */
-export function assertSendable(ops: Op[], acl: Settings['acl']): void {
+export function assertSendable(ops: Op[], acl: Acl): void {
   let bytes = 0;
   for (const op of ops) {
     if ('data' in op && op.data !== undefined && !Buffer.isBuffer(op.data)) {
@@ -56,7 +47,7 @@ export function assertSendable(ops: Op[], acl: Settings['acl']): void {
 }
 
 /** What a reply means for the caller's ops, whose paths are relative to `root`. */
-export function outcomeOf(root: string, ops: Op[], { code, index = 0, results }: Reply): Commit {
+export function outcomeOf(root: string, ops: Op[], { code, index = 0, results }: ZooKeeperReply): Commit {
   if (results) {
     for (const result of results) if (result.path) result.path = result.path.slice(root.length) || '/';
     return { outcome: 'committed', results };

@@ -1,7 +1,7 @@
 import { messageOf } from '../core/errors.ts';
 import type { Logger } from '../core/logger.ts';
-import type { Connection } from './connection.ts';
-import type { Change, WatchKind } from './packets.ts';
+import type { WatchEvent, WatchKind } from './protocol.ts';
+import type { ServerConnection } from './server-connection.ts';
 import type { Watch } from './types.ts';
 
 interface Watcher {
@@ -10,16 +10,16 @@ interface Watcher {
   closed: boolean;
 }
 
-type WatchedValue = Record<WatchKind, Set<Watcher>>;
+type PathWatchers = Record<WatchKind, Set<Watcher>>;
 
 const KINDS: WatchKind[] = ['data', 'children'];
 
 /** Who watches which path on the current connection. The server keeps one watch for each path and kind. */
 export class Watches {
   readonly #watchers = new WeakMap<Watch, Watcher>();
-  readonly #byPath = new Map<string, WatchedValue>();
+  readonly #byPath = new Map<string, PathWatchers>();
   readonly #logger: Logger;
-  #connection: Connection | undefined;
+  #connection: ServerConnection | undefined;
 
   constructor(logger: Logger) {
     this.#logger = logger;
@@ -45,7 +45,7 @@ export class Watches {
    * Says whether a read should ask the server for a watch. It is called as the read is sent, because a notification
    * can follow the reply sooner than any promise resolves.
    */
-  arm(connection: Connection, watch: Watch | undefined, path: string, kind: WatchKind): boolean {
+  arm(connection: ServerConnection, watch: Watch | undefined, path: string, kind: WatchKind): boolean {
     const watcher = watch && this.#watchers.get(watch);
     if (!watcher || watcher.closed) return false;
     this.#connection = connection;
@@ -60,11 +60,11 @@ export class Watches {
    * The news of a deletion may cross a read, and end its watch here while the read sets it on the server. A node that
    * is never made again would keep that watch for as long as the connection lasts.
    */
-  foundMissing(connection: Connection, path: string): void {
+  foundMissing(connection: ServerConnection, path: string): void {
     if (!this.#byPath.get(path)?.data.size) void connection.request({ type: 'unwatch', path, kind: 'data' });
   }
 
-  changed(path: string, change: Change): void {
+  changed(path: string, change: WatchEvent): void {
     const watched = this.#byPath.get(path);
     if (!watched) return;
     const kinds = change === 'created' || change === 'deleted' ? KINDS : [change];
@@ -84,7 +84,7 @@ export class Watches {
   }
 
   #unwatch(path: string, watcher: Watcher): void {
-    const watched = this.#byPath.get(path) as WatchedValue;
+    const watched = this.#byPath.get(path) as PathWatchers;
     for (const kind of KINDS) {
       // Left in place, a watch on a node that never changes would stay in the server's memory.
       if (watched[kind].delete(watcher) && watched[kind].size === 0) {
@@ -94,7 +94,7 @@ export class Watches {
     this.#tidy(path, watched, watcher);
   }
 
-  #tidy(path: string, { data, children }: WatchedValue, watcher: Watcher): void {
+  #tidy(path: string, { data, children }: PathWatchers, watcher: Watcher): void {
     if (!data.has(watcher) && !children.has(watcher)) watcher.paths.delete(path);
     if (data.size + children.size === 0) this.#byPath.delete(path);
   }

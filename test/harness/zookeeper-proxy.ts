@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { frameSplitter } from '../../lib/zookeeper/frames.ts';
+import { frameSplitter } from '../../lib/zookeeper/protocol.ts';
 import {
   CLOSE_SESSION,
   committed,

@@ -1,8 +1,8 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { Connection } from '../../lib/zookeeper/connection.ts';
-import { frameSplitter } from '../../lib/zookeeper/frames.ts';
-import { parseSettings, type Server } from '../../lib/zookeeper/settings.ts';
+import { parseConfig, type ServerAddress } from '../../lib/zookeeper/config.ts';
+import { frameSplitter } from '../../lib/zookeeper/protocol.ts';
+import { ServerConnection } from '../../lib/zookeeper/server-connection.ts';
 import { create, proxied } from './fixtures.ts';
 
 test('frames come out whole, wherever the stream is cut', () => {
@@ -23,16 +23,18 @@ test('frames come out whole, wherever the stream is cut', () => {
 });
 
 test('the answer of a web server is refused, not waited on', () => {
-  expect(() => frameSplitter(() => {})(Buffer.from('HTTP/1.1 400 Bad Request'))).toThrow('not the ZooKeeper protocol');
+  expect(() => frameSplitter(() => {})(Buffer.from('HTTP/1.1 400 Bad ZooKeeperRequest'))).toThrow(
+    'not the ZooKeeper protocol',
+  );
 });
 
 test('request numbers wrap round at 2^31', async () => {
   const { proxy } = await proxied();
-  const settings = parseSettings({ servers: proxy.address, root: '/unused' });
-  const server = settings.servers[0] as Server;
-  const connection = new Connection(settings, { server, ticket: undefined, zxid: 0n, timeoutMs: 10_000 });
-  const greeting = await connection.greeting;
-  if (greeting.outcome === 'accepted') greeting.ticket.nextXid = 2 ** 31 - 1;
+  const config = parseConfig({ servers: proxy.address, root: '/unused' });
+  const server = config.servers[0] as ServerAddress;
+  const connection = new ServerConnection(config, { server, credentials: undefined, zxid: 0n, timeoutMs: 10_000 });
+  const handshake = await connection.handshake;
+  if (handshake.outcome === 'accepted') handshake.credentials.nextXid = 2 ** 31 - 1;
 
   const xids: number[] = [];
   proxy.onRequest(({ xid }) => void xids.push(xid));

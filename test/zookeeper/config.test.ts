@@ -1,12 +1,12 @@
 import { expect, test } from 'vitest';
+import { parseConfig } from '../../lib/zookeeper/config.ts';
 import { ZooKeeper } from '../../lib/zookeeper/index.ts';
-import { parseSettings } from '../../lib/zookeeper/settings.ts';
 import { sharedServer } from '../harness/zookeeper-proxy.ts';
 import { client } from './fixtures.ts';
 
 test('addresses may have spaces, IPv6 literals and no port, and a root a trailing slash', () => {
-  const settings = parseSettings({ servers: '\ufeff zk-1.internal:2281, [::1]:2182 ,zk_3,\r\n', root: ' /a/b/\n' });
-  expect(settings).toMatchObject({
+  const config = parseConfig({ servers: '\ufeff zk-1.internal:2281, [::1]:2182 ,zk_3,\r\n', root: ' /a/b/\n' });
+  expect(config).toMatchObject({
     root: '/a/b',
     servers: [
       { host: 'zk-1.internal', port: 2281 },

@@ -16,18 +16,24 @@ export interface ZooKeeperOptions {
   logger?: Logger;
 }
 
-export interface Server {
+export interface ServerAddress {
   host: string;
   port: number;
   address: string;
 }
 
-export interface Settings {
-  servers: Server[];
+/** Who may use the znodes that this client makes. */
+export interface Acl {
+  scheme: string;
+  id: string;
+}
+
+/** The options, checked and with their defaults. */
+export interface ZooKeeperConfig {
+  servers: ServerAddress[];
   root: string;
   auth: string | undefined;
-  /** Who may use the znodes that this client makes. */
-  acl: { scheme: string; id: string };
+  acl: Acl;
   sessionTimeoutMs: number;
   tls: ConnectionOptions | undefined;
   logger: Logger;
@@ -40,7 +46,7 @@ const ADDRESS = /^(?:\[(?<ipv6>.+)\]|(?<name>[\w.-]+))(?::(?<port>\d+))?$/;
 /** The characters that ZooKeeper allows in no path. */
 const FORBIDDEN = /[\p{Cc}\u{d800}-\u{f8ff}\u{fff0}-\u{10ffff}]/u;
 
-export function parseSettings(options: ZooKeeperOptions): Settings {
+export function parseConfig(options: ZooKeeperOptions): ZooKeeperConfig {
   const { auth, sessionTimeoutMs = 10_000, tls, logger = silent } = options;
   if (!Number.isInteger(sessionTimeoutMs) || sessionTimeoutMs < 1 || sessionTimeoutMs >= 2 ** 31) {
     throw invalid('sessionTimeoutMs must be a whole number of milliseconds, above 0 and below 2^31.');
@@ -56,7 +62,7 @@ export function parseSettings(options: ZooKeeperOptions): Settings {
   };
 }
 
-function parseServers(list: string): Server[] {
+function parseServers(list: string): ServerAddress[] {
   // Checked first, because the other messages quote what they were given.
   if (list.includes('@')) {
     throw invalid('A ZooKeeper address cannot hold a user or password. Put them in BUCKETLINE_ZOOKEEPER_AUTH.');

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { readReply, transactionBytes, writeTransaction } from '../../lib/zookeeper/packets.ts';
+import { readReply, transactionBytes, writeTransaction } from '../../lib/zookeeper/protocol.ts';
 
 const ACL = { scheme: 'digest', id: 'zoë:hash' };
 
