@@ -6,7 +6,7 @@ import { newId } from '../storage/layout.ts';
 import type { Log } from '../storage/log.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodeSegment, objectsOf, portable } from '../storage/segment.ts';
-import { LogWriter, publish } from '../storage/segment-writer.ts';
+import { BucketWriter, publish } from '../storage/segment-writer.ts';
 import { type Delayed, type LoadedTimer, remainder, spentObjects, without } from '../storage/timers.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
@@ -29,7 +29,7 @@ interface Deferred {
 export function retryDeferred(queue: QueueMetadata, partitions: Partition[], id: string | undefined): Promise<number> {
   return takeEach(queue, partitions, id, (deferred) => {
     const messages = deferred.retries.map(({ message }) => portable(message, { due: undefined }));
-    const writer = new LogWriter(deferred.log, encodeSegment(newId(), messages));
+    const writer = new BucketWriter(deferred.log, encodeSegment(newId(), messages));
     return take(deferred, [], async (ops, deadline) => (await publish(writer, ops, deadline)) === 'committed');
   });
 }

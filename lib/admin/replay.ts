@@ -8,6 +8,7 @@ import { recordEvent } from '../storage/history.ts';
 import { newId } from '../storage/layout.ts';
 import type { Log } from '../storage/log.ts';
 import type { LogReader } from '../storage/log-reader.ts';
+import { LogWriter } from '../storage/log-writer.ts';
 import type { Objects } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import {
@@ -19,7 +20,7 @@ import {
   objectsOf,
   type StoredMessage,
 } from '../storage/segment.ts';
-import { LogWriter, publish } from '../storage/segment-writer.ts';
+import { publish } from '../storage/segment-writer.ts';
 import { type Located, LogProgress, scan } from './scan.ts';
 import { survey } from './stats.ts';
 

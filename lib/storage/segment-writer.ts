@@ -8,23 +8,24 @@ import type { Log } from './log.ts';
 import { QUICK_WRITE_MS } from './objects.ts';
 import type { QueueMetadata } from './queue-metadata.ts';
 import type { Segment } from './segment.ts';
+import { type Summary, withTimer } from './timers.ts';
 
 /** A segment on its way into a log or its timers: first S3, then ZooKeeper. */
 export interface SegmentWriter {
   readonly queue: QueueMetadata;
   /** Puts the segment where its entry will look for it, unless it is there already. */
   upload(deadline: Deadline): Promise<void>;
-  /** What makes the uploaded segment count, without the masked messages. */
+  /** The ops that store the uploaded segment's messages, apart from the masked ones. */
   ops(masked: number[], deadline: Deadline): Promise<Op[]>;
-  /** Hears how a transaction went: with the first op's result if it committed and the reply came. */
+  /** Is called after each transaction, with the result of the first of `ops` if it committed and the reply came. */
   tried(first: Stat | undefined): void;
-  /** What is left to clean up if the segment never counts. */
+  /** The S3 objects that the caller must give up if the segment is never committed. */
   readonly objects: string[];
 }
 
 /**
- * Commits a writer together with the caller's ops, once. It goes round sealed buckets, rival writers and changed
- * settings by itself, and gives back only the refusal of one of the caller's ops.
+ * Commits a writer together with the caller's ops, once. It tries again after a sealed bucket, a rival writer or
+ * changed settings, and gives back only the refusal of one of the caller's ops.
  */
 export async function publish(
   writer: SegmentWriter,
@@ -45,7 +46,8 @@ export async function publish(
   });
 }
 
-export class LogWriter implements SegmentWriter {
+/** Appends a segment to the open bucket at once. `LogWriter` is for messages that must not pass overdue ones. */
+export class BucketWriter implements SegmentWriter {
   readonly queue: QueueMetadata;
   /** A segment that no entry names goes when its bucket does. */
   readonly objects: string[] = [];
@@ -79,17 +81,20 @@ export class LogWriter implements SegmentWriter {
   }
 }
 
-/** A segment of delayed messages, each with its `due` time, on its way to a timer. */
+/** Stores a segment of delayed messages as a timer. `due` is the time of those whose header gives none. */
 export class TimerWriter implements SegmentWriter {
   readonly queue: QueueMetadata;
   readonly objects: string[] = [];
   readonly #log: Log;
   readonly #segment: Segment;
+  readonly #due: number;
+  #summary: Summary | undefined;
 
-  constructor(log: Log, segment: Segment) {
+  constructor(log: Log, segment: Segment, due = 0) {
     this.queue = log.queue;
     this.#log = log;
     this.#segment = segment;
+    this.#due = due;
   }
 
   async upload(deadline: Deadline): Promise<void> {
@@ -112,25 +117,20 @@ export class TimerWriter implements SegmentWriter {
     const entry = entryFor(this.#segment, masked, queue.clock.latest(), queue.settings);
     // Once uploaded it stays in S3, even if `inlineBytes` has grown since, or its object would have no owner.
     if (this.objects.length > 0) entry.inline = undefined;
-    const due = Math.min(...unmasked(this.#segment.messages, masked).map(({ header }) => header.due ?? 0));
+    const due = Math.min(...unmasked(this.#segment.messages, masked).map(({ header }) => header.due ?? this.#due));
 
     const summary = await timers.summary(deadline);
     timers.requireRoom(summary.value);
-    const { arrivals, messages, nextDue } = summary.value;
+    this.#summary = withTimer(summary.value, due, entry.count);
+    const at = { due, arrival: summary.value.arrivals, index: 0 };
     return [
-      ...timers.changeSummary(summary, {
-        timers: summary.value.timers + 1,
-        messages: messages + entry.count,
-        arrivals: arrivals + 1,
-        nextDue: Math.min(nextDue ?? due, due),
-      }),
-      ...(await timers.place(
-        [{ at: { due, arrival: arrivals, index: 0 }, timer: { entry, waiting: entry.count } }],
-        deadline,
-      )),
-      ...this.objects.map((id) => this.#log.timers.objects.adopt(id)),
+      ...timers.changeSummary(summary, this.#summary),
+      ...(await timers.place([{ at, timer: { entry, waiting: entry.count } }], deadline)),
+      ...this.objects.map((id) => timers.objects.adopt(id)),
     ];
   }
 
-  tried(): void {}
+  tried(summary: Stat | undefined): void {
+    if (summary && this.#summary) this.#log.timers.lastSummary = { value: this.#summary, version: summary.version };
+  }
 }

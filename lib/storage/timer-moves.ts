@@ -1,40 +1,96 @@
-import type { Deadline } from '../core/deadline.ts';
+import { type Deadline, sleep, timeLeft, within } from '../core/deadline.ts';
+import { messageOf } from '../core/errors.ts';
 import type { Op } from '../zookeeper/index.ts';
-import { retryOnConflict } from '../zookeeper/records.ts';
+import { retryOnConflict, type Versioned } from '../zookeeper/records.ts';
 import { newId } from './layout.ts';
 import type { Log } from './log.ts';
 import { countThatFit, encodeSegment, portable } from './segment.ts';
-import { LogWriter, publish } from './segment-writer.ts';
-import { compareDue, ownedObjects, remainder, spentObjects, without } from './timers.ts';
+import { BucketWriter, publish } from './segment-writer.ts';
+import {
+  compareDue,
+  hasDue,
+  ownedObjects,
+  remainder,
+  type Summary,
+  spentObjects,
+  type TimerName,
+  type Timers,
+  without,
+} from './timers.ts';
 
 const TIMERS_PER_COMMIT = 100;
 const TIMERS_PER_MOVE = 100;
+/** A writer starts no further move after this long, so that a large backlog of timers does not hold up its caller. */
+const CATCH_UP_MS = 1000;
+/** Of the writers that add timers, every so many moves those that consumers have left overdue for this long. */
+const ARRIVALS_PER_CATCH_UP = 16;
+const NEGLECTED_MS = 250;
 
 /**
  * Moves every message that is due now into the log, in the order of due time and then arrival. It does not stay for
  * those that come due meanwhile, since a steady stream of them would never let it go.
  */
 export async function moveDue(log: Log, signal?: AbortSignal): Promise<void> {
-  const now = await log.queue.now(log.queue.deadline(signal));
-  for (let more = true; more; ) {
-    const deadline = log.queue.deadline(signal);
-    more = await retryOnConflict('move delayed messages', deadline, () => moveSome(log, now, deadline));
+  const { queue, timers } = log;
+  const now = await queue.now(queue.deadline(signal));
+  for (;;) {
+    const deadline = queue.deadline(signal);
+    const summary = await timers.summary(deadline);
+    if (!hasDue(summary.value, now)) return;
+    await timers.objects.tidy(await moveSome(log, summary, now, deadline), signal);
   }
 }
 
-/** Gives whether more may be due, or nothing if another writer came first. */
-async function moveSome(log: Log, now: number, deadline: Deadline): Promise<boolean | undefined> {
+/**
+ * Moves the messages that are due by `time`, for a writer that has a segment of its own to store by the deadline. It
+ * gives a summary that shows none left, or nothing if there are too many or the move fails.
+ */
+export async function catchUp(log: Log, time: number, deadline: Deadline): Promise<Versioned<Summary> | undefined> {
   const { queue, timers } = log;
-  const before = await timers.summary(deadline);
-  if (before.value.nextDue === null || before.value.nextDue > now) return false;
+  const half = within(timeLeft(deadline) / 2, deadline.signal);
+  const stopAt = performance.now() + CATCH_UP_MS;
+  try {
+    for (;;) {
+      const summary = await timers.summary(half);
+      if (!hasDue(summary.value, time)) return summary;
+      if (performance.now() > stopAt) return undefined;
+      // `time` may be a little ahead of ZooKeeper's clock, and no message may move early.
+      const aheadMs = time - queue.clock.earliest();
+      if (aheadMs > 0) await sleep(Math.min(aheadMs, CATCH_UP_MS));
+      void timers.objects.tidy(await moveSome(log, summary, time, half));
+    }
+  } catch (error) {
+    queue.stores.logger.debug({ queue: queue.name, error: messageOf(error) }, 'Due messages were left to a consumer');
+    return undefined;
+  }
+}
 
+/**
+ * Has a writer of timers take its turn at moving them. A steady stream of new timers keeps changing the summary, so
+ * that a mover which is further from ZooKeeper than their writer would never commit.
+ */
+export async function catchUpInTurn(log: Log, deadline: Deadline): Promise<void> {
+  const summary = log.timers.lastSummary.value;
+  const now = log.queue.clock.earliest();
+  if (summary.arrivals % ARRIVALS_PER_CATCH_UP > 0 || !hasDue(summary, now - NEGLECTED_MS)) return;
+  await catchUp(log, now, deadline);
+}
+
+/** Moves one segment's worth, unless another writer comes first. It gives the objects that are left with no owner. */
+async function moveSome(log: Log, before: Versioned<Summary>, now: number, deadline: Deadline): Promise<string[]> {
+  const { queue, timers } = log;
   const names = await timers.first(TIMERS_PER_MOVE + 1, deadline, now);
   const loaded = await timers.load(names.filter(({ due }) => due <= now).slice(0, TIMERS_PER_MOVE), deadline);
-  if (!loaded) return undefined;
+  if (!loaded) return [];
   const unread = names[loaded.length];
+  const readLatest = followArrivals(timers, before.value, loaded, deadline);
+  const unreadDue = unread?.due ?? Infinity;
   if (loaded.length === 0) {
-    const commit = await queue.commit(timers.changeSummary(before, { nextDue: unread?.due ?? null }), deadline);
-    return commit.outcome === 'committed' ? false : undefined;
+    const { summary, arrivedDue } = await readLatest();
+    const nextDue = finite(Math.min(unreadDue, arrivedDue));
+    if (summary.value.moves === before.value.moves)
+      await queue.commit(timers.changeSummary(summary, { nextDue }), deadline);
+    return [];
   }
 
   // Nothing may pass a timer that has not been read.
@@ -42,40 +98,74 @@ async function moveSome(log: Log, now: number, deadline: Deadline): Promise<bool
     .flatMap(({ delayed }) => delayed)
     .filter((delayed) => delayed.due <= now && (!unread || compareDue(delayed, unread) < 0))
     .sort(compareDue);
-  const moving = new Set(due.slice(0, countThatFit(due.map(({ message }) => message))));
+  due.length = countThatFit(due.map(({ message }) => message));
+  const moving = new Set(due);
   const rests = loaded.map((timer) => ({ timer, rest: timer.delayed.filter((delayed) => !moving.has(delayed)) }));
   const touched = rests.filter(({ timer, rest }) => rest.length < timer.delayed.length);
   const emptied = touched.filter(({ rest }) => rest.length === 0);
   const spent = emptied.flatMap(({ timer }) => spentObjects(timer));
-  const nextDue = Math.min(unread?.due ?? Infinity, ...rests.map(({ rest }) => rest[0]?.due ?? Infinity));
+  const restDue = Math.min(unreadDue, ...rests.map(({ rest }) => rest[0]?.due ?? Infinity));
 
+  let outdated = false;
   const ops = async (): Promise<Op[]> => {
     const renewed = await timers.place(
       touched.flatMap(({ timer, rest }) => rest.slice(0, 1).map((at) => ({ at, timer: remainder(timer, rest) }))),
       deadline,
     );
-    // Read last, so that a steady stream of new timers cannot starve the move.
-    const latest = await timers.summary(deadline);
-    const summary = latest.value.moves === before.value.moves ? latest : before;
-    const changes = without(summary.value, emptied.length, moving.size);
-    // A timer that came meanwhile may be the next one, so then the old bound stays and the next round mends it.
-    if (summary.version === before.version && nextDue !== Infinity) changes.nextDue = nextDue;
+    // The summary is read last, so that a steady stream of new timers seldom changes it before the commit.
+    const { summary, arrivedDue } = await readLatest();
+    outdated = summary.value.moves !== before.value.moves || arrivedDue < (due.at(-1)?.due ?? 0);
+    const nextDue = finite(Math.min(restDue, arrivedDue));
     return [
-      ...timers.changeSummary(summary, changes),
+      // An outdated move gives the summary's old version, so that ZooKeeper refuses it.
+      ...timers.changeSummary(outdated ? before : summary, {
+        ...without(summary.value, emptied.length, due.length),
+        nextDue,
+      }),
       ...touched.map(({ timer }): Op => ({ op: 'delete', path: timer.path })),
       ...renewed,
       ...spent.map((id) => timers.objects.disown(id)),
     ];
   };
-  const messages = [...moving].map(({ message }) => portable(message, { due: undefined }));
-  const writer = new LogWriter(log, encodeSegment(newId(), messages));
-  const won = await retryOnConflict('move delayed messages', deadline, async () => {
-    if ((await publish(writer, ops, deadline)) === 'committed') return true;
-    return (await timers.summary(deadline)).value.moves === before.value.moves ? undefined : false;
+  const messages = due.map(({ message }) => portable(message, { due: undefined }));
+  const writer = new BucketWriter(log, encodeSegment(newId(), messages));
+  return retryOnConflict('move delayed messages', deadline, async () => {
+    if ((await publish(writer, ops, deadline)) === 'committed') return spent;
+    return outdated ? [] : undefined;
   });
-  if (!won) return undefined;
-  await timers.objects.tidy(spent, deadline.signal);
-  return true;
+}
+
+/**
+ * Gives a function that reads the latest summary, with a time before which no timer that has arrived since `before` is
+ * due. When more have arrived than the summary remembers, it lists the timers again and looks past the `loaded` ones.
+ * The time means nothing once another mover has come first.
+ */
+function followArrivals(
+  timers: Timers,
+  before: Summary,
+  loaded: TimerName[],
+  deadline: Deadline,
+): () => Promise<{ summary: Versioned<Summary>; arrivedDue: number }> {
+  let seen = before.arrivals;
+  let arrivedDue = Infinity;
+  return async () => {
+    for (;;) {
+      const summary = await timers.summary(deadline);
+      const { arrivals, moves, recent = [] } = summary.value;
+      const dues = recent.filter(([arrival]) => arrival >= seen).map(([, due]) => due);
+      const complete = dues.length === arrivals - seen;
+      seen = arrivals;
+      arrivedDue = Math.min(arrivedDue, ...dues);
+      if (complete || moves !== before.moves) return { summary, arrivedDue };
+      const names = await timers.first(loaded.length + 1, deadline);
+      const other = names.find(({ path }) => !loaded.some((timer) => timer.path === path));
+      arrivedDue = Math.min(arrivedDue, other?.due ?? Infinity);
+    }
+  };
+}
+
+function finite(time: number): number | null {
+  return time === Infinity ? null : time;
 }
 
 /** Removes the delayed messages that are there now, and gives their number. */

@@ -14,6 +14,7 @@ import { objectsOf } from './segment.ts';
 
 const BYTES_PER_LOAD = 16 * 1024 * 1024;
 const TIMERS_PER_FOLDER = 2000;
+const RECENT_ARRIVALS = 8;
 
 /** Changed by compare-and-set with every timer, so workers watch it alone and `stats` reads it alone. */
 export interface Summary {
@@ -25,7 +26,11 @@ export interface Summary {
   moves: number;
   /** No message is due before this. */
   nextDue: number | null;
+  /** The last few timers to arrive, so that a mover can tell whether they belong before what it is moving. */
+  recent?: [arrival: number, due: number][];
 }
+
+const EMPTY: Summary = { timers: 0, messages: 0, arrivals: 0, moves: 0, nextDue: null };
 
 /** A place in the order in which delayed messages join the log. `index` is the place in the segment. */
 export interface Due {
@@ -62,6 +67,23 @@ export function compareDue(a: Due, b: Due): number {
   return a.due - b.due || a.arrival - b.arrival || a.index - b.index;
 }
 
+export function hasDue({ nextDue }: Summary, time: number): boolean {
+  return nextDue !== null && nextDue <= time;
+}
+
+/** The summary once a timer has been added, whose first message is `due`. */
+export function withTimer(summary: Summary, due: number, messages: number): Summary {
+  const { arrivals, nextDue, recent = [] } = summary;
+  return {
+    ...summary,
+    timers: summary.timers + 1,
+    messages: summary.messages + messages,
+    arrivals: arrivals + 1,
+    nextDue: Math.min(nextDue ?? due, due),
+    recent: [...recent.slice(1 - RECENT_ARRIVALS), [arrivals, due]],
+  };
+}
+
 /** The summary once some timers and messages have been taken away. */
 export function without(summary: Summary, timers: number, messages: number): Summary {
   const left = summary.timers - timers;
@@ -78,6 +100,8 @@ export function without(summary: Summary, timers: number, messages: number): Sum
 export class Timers {
   /** Each timer owns its segment and its messages' large bodies. */
   readonly objects: Objects;
+  /** The summary as this connection last saw it. It may be out of date, which `unchanged` finds out. */
+  lastSummary: Versioned<Summary> = { value: EMPTY, version: 0 };
   readonly #queue: QueueMetadata;
   readonly #zookeeper: ZooKeeper;
   readonly #path: string;
@@ -90,13 +114,19 @@ export class Timers {
   }
 
   creation(): Op[] {
-    const summary: Summary = { timers: 0, messages: 0, arrivals: 0, moves: 0, nextDue: null };
-    return [{ op: 'create', path: this.#path }, createRecord(`${this.#path}/summary`, summary)];
+    return [{ op: 'create', path: this.#path }, createRecord(`${this.#path}/summary`, EMPTY)];
   }
 
   async summary(options: ReadOptions): Promise<Versioned<Summary>> {
     const path = `${this.#path}/summary`;
-    return (await readRecord<Summary>(this.#zookeeper, path, options)) ?? this.#queue.missing(path, options);
+    const summary = await readRecord<Summary>(this.#zookeeper, path, options);
+    this.lastSummary = summary ?? (await this.#queue.missing(path, options));
+    return this.lastSummary;
+  }
+
+  /** Refuses a transaction if the timers have changed since the summary was read. */
+  unchanged({ version }: Versioned<Summary>): Op {
+    return { op: 'check', path: `${this.#path}/summary`, version };
   }
 
   changeSummary({ value, version }: Versioned<Summary>, changes: Partial<Summary>): Op[] {
@@ -157,7 +187,7 @@ export class Timers {
     return found.flat();
   }
 
-  /** Gives nothing if one of them has been taken away since it was listed. */
+  /** Reads listed timers. It gives nothing if one of them has been taken away since it was listed. */
   async read(names: TimerName[], deadline: Deadline): Promise<FoundTimer[] | undefined> {
     const records = await Promise.all(names.map(({ path }) => readRecord<Timer>(this.#zookeeper, path, deadline)));
     const timers = names.flatMap((name, index) => {
@@ -167,7 +197,7 @@ export class Timers {
     return timers.length === names.length ? timers : undefined;
   }
 
-  /** The first of some timers with their messages, as many as memory allows. Nothing, if one has been taken away. */
+  /** Reads the first of some timers with their messages, as many as memory allows, or nothing if one has gone. */
   async load(names: TimerName[], deadline: Deadline): Promise<LoadedTimer[] | undefined> {
     const queue = this.#queue;
     let bytes = 0;
@@ -195,7 +225,7 @@ export class Timers {
 
   async #children(path: string, deadline: Deadline): Promise<string[]> {
     const children = await this.#zookeeper.children(path, deadline);
-    // Refused if a timer has just arrived. One that is about to is refused instead, and makes the folder again.
+    // The delete is refused if a timer has just arrived. A writer that finds the folder gone makes it again.
     if (children?.length === 0) await this.#zookeeper.commit([{ op: 'delete', path }], deadline);
     return children ?? [];
   }
@@ -219,7 +249,7 @@ function parseName(folder: string, name: string): TimerName {
   return { path: `${folder}/${name}`, due, arrival, index };
 }
 
-/** A timer once only `rest` is left in it. The large bodies of the others have gone with their messages. */
+/** The timer that holds only the messages in `rest`. The large bodies of the others go with their messages. */
 export function remainder({ entry, delayed }: LoadedTimer, rest: Delayed[]): Timer {
   const staying = new Set(rest);
   const gone = new Set(objectsOf(delayed.filter((one) => !staying.has(one)).map(({ message }) => message)));
@@ -227,7 +257,7 @@ export function remainder({ entry, delayed }: LoadedTimer, rest: Delayed[]): Tim
   return { entry: { ...entry, objects: objects?.length ? objects : undefined }, waiting: rest.length };
 }
 
-/** What a timer owns. */
+/** The ids of the S3 objects that a timer owns. */
 export function ownedObjects({ entry: { inline, segment, objects = [] } }: Timer): string[] {
   return inline === undefined ? [segment, ...objects] : objects;
 }
@@ -237,7 +267,7 @@ export function spentObjects(timer: LoadedTimer): string[] {
   return ownedObjects(remainder(timer, []));
 }
 
-/** Where in their segment the messages that count are. */
+/** The places in an entry's segment of the messages that are not masked. */
 function placesIn({ count, masked = [] }: Entry): number[] {
   const skipped = new Set(masked);
   return Array.from({ length: count + masked.length }, (_, place) => place).filter((place) => !skipped.has(place));

@@ -1,0 +1,63 @@
+import type { Deadline } from '../core/deadline.ts';
+import type { Op, Stat } from '../zookeeper/index.ts';
+import type { Log } from './log.ts';
+import type { QueueMetadata } from './queue-metadata.ts';
+import type { Segment } from './segment.ts';
+import { BucketWriter, type SegmentWriter, TimerWriter } from './segment-writer.ts';
+import { catchUp } from './timer-moves.ts';
+import { hasDue } from './timers.ts';
+
+/**
+ * Appends a segment to a log, behind every delayed message that was due when the segment's messages were sent.
+ *
+ * It trusts what the connection last saw of the timers, and its first transaction checks that they have not changed,
+ * so the usual append takes no more round trips. If something is due, it moves that first. If that takes too long or
+ * fails, the segment becomes a timer itself, which keeps its place in the order.
+ */
+export class LogWriter implements SegmentWriter {
+  readonly queue: QueueMetadata;
+  readonly #log: Log;
+  readonly #segment: Segment;
+  #sentAt: number | undefined;
+  #writer: SegmentWriter;
+  /**
+   * After a refusal, reads show every timer that was stored before the messages were sent. Later transactions then need
+   * no check, which a steady stream of new timers would keep refusing.
+   */
+  #refused = false;
+  #checks: Op[] = [];
+
+  /** `sentAt` is never behind ZooKeeper's time when the last of the messages was sent. By default it is the present. */
+  constructor(log: Log, segment: Segment, sentAt?: number) {
+    this.queue = log.queue;
+    this.#log = log;
+    this.#segment = segment;
+    this.#sentAt = sentAt;
+    this.#writer = new BucketWriter(log, segment);
+  }
+
+  get objects(): string[] {
+    return this.#writer.objects;
+  }
+
+  async upload(deadline: Deadline): Promise<void> {
+    if (this.#writer instanceof BucketWriter) {
+      const { timers } = this.#log;
+      this.#sentAt ??= (await this.queue.stores.zookeeper.clock(deadline)).latest();
+      const clear = !this.#refused && !hasDue(timers.lastSummary.value, this.#sentAt);
+      const summary = clear ? timers.lastSummary : await catchUp(this.#log, this.#sentAt, deadline);
+      this.#checks = summary && !this.#refused ? [timers.unchanged(summary)] : [];
+      if (!summary) this.#writer = new TimerWriter(this.#log, this.#segment, this.#sentAt);
+    }
+    return this.#writer.upload(deadline);
+  }
+
+  async ops(masked: number[], deadline: Deadline): Promise<Op[]> {
+    return (await this.#writer.ops(masked, deadline)).concat(this.#checks);
+  }
+
+  tried(first: Stat | undefined): void {
+    this.#refused = true;
+    this.#writer.tried(first);
+  }
+}
