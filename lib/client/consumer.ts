@@ -1,15 +1,14 @@
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { PermanentError, RetryAfter } from '../core/handler-errors.ts';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import { LIMITS } from '../core/limits.ts';
-import { HTTP_LIMITS } from '../http/limits.ts';
 import { invalid, refuseUnknown } from './errors.ts';
-import type { Queue } from './queue.ts';
 import { backoff, pause } from './transport.ts';
-import type { ConsumeOptions, Consumer, FailOptions, Handler, LeasedMessage, Message } from './types.ts';
+import type { ConsumeOptions, Consumer, FailOptions, Handler, LeasedMessage, Leases, Message } from './types.ts';
 
 type Report = (error: unknown, message?: Message) => void;
 
-export function consume(queue: Queue, handler: Handler, options: ConsumeOptions): Consumer {
+export function consume(queue: Leases, handler: Handler, options: ConsumeOptions): Consumer {
   const { concurrency = 1, leaseMs = 30_000, onError, signal, ...unknown } = options;
   refuseUnknown(unknown);
   if (typeof handler !== 'function') throw invalid('The handler must be a function.');
@@ -70,7 +69,7 @@ export function consume(queue: Queue, handler: Handler, options: ConsumeOptions)
 
 /** Sees one message through. It never rejects: a lease that cannot be settled runs out, and its message comes again. */
 async function run(
-  queue: Queue,
+  queue: Leases,
   leased: LeasedMessage,
   handler: Handler,
   leaseMs: number,
@@ -103,7 +102,7 @@ async function run(
 }
 
 /** A result that cannot be sent would be no better after a retry, so it exhausts its message. */
-async function finish(queue: Queue, lease: string, result: unknown): Promise<void> {
+async function finish(queue: Leases, lease: string, result: unknown): Promise<void> {
   try {
     await queue.ack(lease, { result });
   } catch (error) {
@@ -119,7 +118,7 @@ async function finish(queue: Queue, lease: string, result: unknown): Promise<voi
  * by a timer that starts as each extension is sent: the two clocks need not agree.
  */
 async function keep(
-  queue: Queue,
+  queue: Leases,
   lease: string,
   leaseMs: number,
   finished: AbortSignal,

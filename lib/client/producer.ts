@@ -1,5 +1,5 @@
 import { requireBodySize } from '../core/enqueue-errors.ts';
-import { HTTP_LIMITS } from '../http/limits.ts';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import { encodeBody, toBase64 } from './bodies.ts';
 import { checkOptions } from './options.ts';
 import type { Call, Transport } from './transport.ts';

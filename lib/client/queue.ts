@@ -1,4 +1,4 @@
-import { HTTP_LIMITS } from '../http/limits.ts';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import { enqueueBatch } from './batch.ts';
 import { fromBase64 } from './bodies.ts';
 import { consume } from './consumer.ts';

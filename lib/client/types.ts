@@ -61,6 +61,14 @@ export interface FailOptions extends Abortable {
   retryAfterMs?: number;
 }
 
+/** The calls of a queue that a consumer makes. */
+export interface Leases {
+  lease(options: LeaseOptions): Promise<LeasedMessage[]>;
+  ack(lease: string, options: AckOptions): Promise<void>;
+  fail(lease: string, options: FailOptions): Promise<void>;
+  extend(lease: string, options: { leaseMs?: number } & Abortable): Promise<Date>;
+}
+
 export interface ConsumeOptions extends Abortable {
   /** 1 by default. */
   concurrency?: number;

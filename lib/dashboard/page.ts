@@ -1,5 +1,4 @@
 import { hash } from 'node:crypto';
-import { Reply } from '../http/reply.ts';
 import { script } from './script.ts';
 import { BASE } from './styles/base.ts';
 import { CHART } from './styles/chart.ts';
@@ -13,7 +12,7 @@ const ICON =
   '<path d="M8 18v-3M13 18v-6M18 18V8" stroke="#fff" stroke-width="3" stroke-linecap="round"/></svg>';
 
 /** The whole dashboard in one response, which holds no data. `route` lets it tell its own path from a prefix. */
-export function dashboardPage(route: string): Reply {
+export function dashboardPage(route: string): { page: string; headers: Record<string, string> } {
   const [code, styles] = [script(), BASE + LAYOUT + CONTENT + CHART];
   const only = (text: string): string => `'sha256-${hash('sha256', text, 'base64')}'`;
   const policy = [
@@ -44,5 +43,5 @@ export function dashboardPage(route: string): Reply {
     'content-security-policy': policy.join('; '),
     'referrer-policy': 'no-referrer',
   };
-  return new Reply(200, page, headers);
+  return { page, headers };
 }

@@ -1,6 +1,6 @@
 import type { Runtime } from '../library/runtime.ts';
-import { type HttpHandler, httpHandler } from './handler.ts';
-import type { Route } from './route.ts';
+import { type HttpHandler, httpHandler } from './pipeline/handler.ts';
+import type { Route } from './pipeline/route.ts';
 import { messageRoutes } from './routes/messages.ts';
 import { webhookRoute } from './routes/webhooks.ts';
 

@@ -1,9 +1,9 @@
 import { STATUS_CODES } from 'node:http';
 import * as z from 'zod';
 import { ERROR_CODES } from '../core/errors.ts';
-import type { Access } from './access.ts';
-import { bytes } from './fields.ts';
-import type { Route } from './route.ts';
+import type { Access } from './pipeline/access.ts';
+import { bytes } from './pipeline/fields.ts';
+import { paramsSchemaOf, type Route, statusesOf } from './pipeline/route.ts';
 
 type JsonSchema = z.core.JSONSchema.JSONSchema;
 
@@ -31,7 +31,7 @@ export function openApiDocument(routes: Route[]): Record<string, unknown> {
   return {
     openapi: '3.1.0',
     info: { title: 'bucketline', version: '1', description: 'An ordered, durable queue on ZooKeeper and S3.' },
-    // Relative to this document, so that it holds under a stage's prefix too.
+    // The address is relative to this document, so that it holds under a stage's prefix too.
     servers: [{ url: '.' }],
     paths,
     components: {
@@ -51,13 +51,13 @@ export function openApiDocument(routes: Route[]): Record<string, unknown> {
 
 function operation(route: Route): object {
   const headers = Object.entries(route.headers ?? {});
-  const successes = [route.status].flat().map((status) => [status, success(status, route.response)]);
+  const successes = statusesOf(route).map((status) => [status, success(status, route.response)]);
   return {
     operationId: route.name,
     summary: route.summary,
     security: security(route.scope),
     parameters: [
-      ...parameters('path', route.params),
+      ...parameters('path', paramsSchemaOf(route)),
       ...parameters('query', route.query),
       ...headers.map(([name, description]) => ({ name, in: 'header', description, schema: { type: 'string' } })),
     ],

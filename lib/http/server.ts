@@ -3,12 +3,11 @@ import { once } from 'node:events';
 import { createServer, type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
 import type { AddressInfo } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import type { Runtime } from '../library/runtime.ts';
 import { apiHandler } from './api.ts';
-import { HTTP_LIMITS } from './limits.ts';
-import { HttpError, problem, tooLarge } from './problems.ts';
-import type { Reply } from './reply.ts';
-import type { GatewayEvent } from './request.ts';
+import { HttpError, problem, type Reply, tooLarge } from './pipeline/reply.ts';
+import type { GatewayEvent } from './pipeline/request.ts';
 
 export interface Server {
   url: string;

@@ -4,7 +4,7 @@ import { build } from 'esbuild';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
 import { BUNDLING } from '../../infra/aws/bundle.ts';
 import { apiHandler } from '../../lib/http/api.ts';
-import { createToken, revokeToken } from '../../lib/http/tokens.ts';
+import { createToken, revokeToken } from '../../lib/http/pipeline/tokens.ts';
 import { brokenWorker, untilStats } from '../admin/diagnosis-fixture.ts';
 import { launchChromium } from '../harness/chromium.ts';
 import { testFolder } from '../harness/cli.ts';

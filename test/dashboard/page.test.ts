@@ -2,7 +2,7 @@ import { hash } from 'node:crypto';
 import { readdirSync, readFileSync } from 'node:fs';
 import { expect, test } from 'vitest';
 import { age, repair, scaleTop, textOfBase64 } from '../../lib/dashboard/browser/index.ts';
-import { ROUTES } from '../../lib/http/api.ts';
+import { apiRoutes } from '../../lib/http/api.ts';
 import { testApi } from '../http/fixture.ts';
 
 const FOLDER = 'lib/dashboard/browser';
@@ -35,7 +35,9 @@ test('the button for each command has a route', () => {
     ...['resume', 'retry', 'redrive'].map((verb) => repair(verb, '{queue}')),
     ...['release', 'retry', 'skip', 'redrive', 'discard'].map((verb) => repair(verb, '{queue}', '{id}')),
   ];
-  const posts = ROUTES.filter(({ method }) => method === 'POST').map(({ path }) => path);
+  const posts = apiRoutes()
+    .filter(({ method }) => method === 'POST')
+    .map(({ path }) => path);
   expect(posts).toEqual(expect.arrayContaining(actions.map(({ path }) => path)));
 });
 

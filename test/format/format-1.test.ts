@@ -1,5 +1,5 @@
 import { describe, expect, onTestFinished, test } from 'vitest';
-import { findToken } from '../../lib/http/tokens.ts';
+import { findToken } from '../../lib/http/pipeline/tokens.ts';
 import { testLine } from '../harness/line.ts';
 import { drained, listed, numbers, pathsOf } from '../harness/queue.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';

@@ -4,7 +4,7 @@ import { openLine } from '../harness/line.ts';
 
 import { DAY_MS, HOUR_MS, LIMITS, MINUTE_MS } from '../../lib/core/limits.ts';
 import { FORMAT } from '../../lib/core/record.ts';
-import { createToken } from '../../lib/http/tokens.ts';
+import { createToken } from '../../lib/http/pipeline/tokens.ts';
 import startServers from '../harness/global-setup.ts';
 import { dieAt } from '../harness/mortal.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';

@@ -1,11 +1,11 @@
 import { expect, test, vi } from 'vitest';
-import { apiHandler, ROUTES } from '../../lib/http/api.ts';
+import { apiHandler, apiRoutes } from '../../lib/http/api.ts';
 import { enqueueHandler } from '../../lib/http/enqueue.ts';
 import { listen } from '../../lib/http/server.ts';
 import { testLine, until } from '../harness/line.ts';
 import { ADMIN, testApi, testQueue, testRuntime } from './fixture.ts';
 
-const GUARDED = ROUTES.filter(({ scope }) => scope !== 'public');
+const GUARDED = apiRoutes().filter(({ scope }) => scope !== 'public');
 const requestOf = ({ method, path }) => `${method} ${path.replace('{queue}', 'q').replace(/\{\w+\}/g, 'x')}`;
 
 test.each([undefined, '', 'hunter2', 'a'.repeat(64), '0123456789'.repeat(4), `${ADMIN} ${ADMIN}`])(

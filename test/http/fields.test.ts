@@ -1,8 +1,7 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { instant } from '../../lib/http/fields.ts';
-import { parseJson } from '../../lib/http/json.ts';
-import { pathOf, queryOf } from '../../lib/http/request.ts';
+import { instant } from '../../lib/http/pipeline/fields.ts';
+import { parseJson, pathOf, queryOf } from '../../lib/http/pipeline/request.ts';
 
 test.each([
   '2030-01-31T09:00:00Z',

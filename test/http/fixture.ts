@@ -4,7 +4,7 @@ import { Ajv2020 } from 'ajv/dist/2020.js';
 import addFormats from 'ajv-formats';
 import { expect, onTestFinished } from 'vitest';
 import { silent } from '../../lib/core/logger.ts';
-import { ROUTES } from '../../lib/http/api.ts';
+import { apiRoutes } from '../../lib/http/api.ts';
 import { openApiDocument } from '../../lib/http/openapi.ts';
 import { listen } from '../../lib/http/server.ts';
 import { testLine } from '../harness/line.ts';
@@ -13,7 +13,7 @@ import { listen as listenPlainly } from '../push/target.ts';
 export const ADMIN = randomBytes(24).toString('hex');
 export const ALL_BYTES = Buffer.from(Array.from({ length: 256 }, (_, byte) => byte));
 
-const openApi = JSON.parse(JSON.stringify(openApiDocument(ROUTES)));
+const openApi = JSON.parse(JSON.stringify(openApiDocument(apiRoutes())));
 const ajv = addFormats(new Ajv2020({ strict: false }));
 
 /** Fails unless openapi.json describes the response. */

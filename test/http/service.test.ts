@@ -2,7 +2,7 @@ import { readFile } from 'node:fs/promises';
 import { Validator } from '@seriousme/openapi-schema-validator';
 import { build } from 'esbuild';
 import { expect, onTestFinished, test } from 'vitest';
-import { ROUTES } from '../../lib/http/api.ts';
+import { apiRoutes } from '../../lib/http/api.ts';
 import { testLine } from '../harness/line.ts';
 import { s3Proxy } from '../harness/s3-proxy.ts';
 import { testApi } from './fixture.ts';
@@ -19,8 +19,8 @@ test('a standard validator accepts openapi.json, which needs no token', async ()
   const batch = body.paths['/queues/{queue}/batches'].post.requestBody.content['application/json'].schema;
   expect(batch.required).toEqual(['messages']);
   expect(batch.properties.messages.items.properties.deliverAt.type).toBe('string');
-  expect(new Set(ROUTES.map(({ name }) => name)).size).toBe(ROUTES.length);
-  for (const { method, path } of ROUTES) {
+  expect(new Set(apiRoutes().map(({ name }) => name)).size).toBe(apiRoutes().length);
+  for (const { method, path } of apiRoutes()) {
     const declared = body.paths[path][method.toLowerCase()].parameters.filter((each) => each.in === 'path');
     expect(declared.map(({ name }) => `{${name}}`)).toEqual(path.match(/\{\w+\}/g) ?? []);
   }
@@ -41,7 +41,7 @@ test('the health check needs no token, names a store that fails, and recovers wi
 
 test('the manual lists every route', async () => {
   const manual = await readFile('docs/http-api.md', 'utf8');
-  const requests = ROUTES.map(({ method, path }) => `\`${method} ${path}\``);
+  const requests = apiRoutes().map(({ method, path }) => `\`${method} ${path}\``);
   expect(requests.filter((request) => !manual.includes(request))).toEqual([]);
 });
 

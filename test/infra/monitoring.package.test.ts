@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { expect, onTestFinished, test } from 'vitest';
 import { parse, stringify } from 'yaml';
 import { answers, freePort, startServer } from '../../infra/local/server-process.ts';
-import { createToken } from '../../lib/http/tokens.ts';
+import { createToken } from '../../lib/http/pipeline/tokens.ts';
 import { brokenWorker, untilStats } from '../admin/diagnosis-fixture.ts';
 import { testFolder } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';

@@ -35,7 +35,7 @@ async function serve({ port, host, logLevel }: Flags): Promise<void> {
   const [{ pino }, { runService }, { adminTokenOf }] = await Promise.all([
     import('pino'),
     import('../service.ts'),
-    import('../../http/access.ts'),
+    import('../../http/pipeline/access.ts'),
   ]);
   // Now, and not after waiting for the stores.
   adminTokenOf(process.env);

@@ -22,7 +22,7 @@ export function registerToken(program: Command): void {
     .addHelpText('after', examples(CREATE_EXAMPLE))
     .action((flags: { scopes: string[]; queues?: string[]; json?: boolean }) =>
       withConnection(async ({ stores }) => {
-        const { createToken } = await import('../../http/tokens.ts');
+        const { createToken } = await import('../../http/pipeline/tokens.ts');
         const scopes = flags.scopes.map((scope) => scope.toLowerCase());
         const made = await createToken(stores, { scopes, queues: flags.queues });
         if (!flags.json) note(`Made token ${made.id}. Only its hash is stored, so keep it now:`);
@@ -37,7 +37,7 @@ export function registerToken(program: Command): void {
     .addHelpText('after', examples('token list'))
     .action((flags: { json?: boolean }) =>
       withConnection(async ({ stores }) => {
-        const { listTokens } = await import('../../http/tokens.ts');
+        const { listTokens } = await import('../../http/pipeline/tokens.ts');
         await printListing(await listTokens(stores), flags, {
           none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
           json: (info) => info,
@@ -58,7 +58,7 @@ export function registerToken(program: Command): void {
     .addHelpText('after', examples('token revoke "$id"'))
     .action((id: string, flags: { json?: boolean }) =>
       withConnection(async ({ stores }) => {
-        const { revokeToken } = await import('../../http/tokens.ts');
+        const { revokeToken } = await import('../../http/pipeline/tokens.ts');
         await revokeToken(stores, id);
         await report(flags, { id, revoked: true }, `Revoked token ${id}.`);
       }),

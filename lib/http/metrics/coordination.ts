@@ -1,10 +1,10 @@
 import type { Registry } from 'prom-client';
 import type { BarrierStatus, LockStatus } from '../../coordination/types.ts';
 import type { Line } from '../../library/line.ts';
-import { takePage } from '../pages.ts';
+import { takePage } from '../pipeline/fields.ts';
 import { addFamilies, type Family } from './families.ts';
 
-/** Names are the user's to choose, one for each order if need be, and each costs reads here and series there. */
+/** Users may make any number of barriers and locks, and each costs reads in ZooKeeper and series in Prometheus. */
 const MAX_NAMES = 500;
 
 const BARRIERS: Family<BarrierStatus>[] = [
@@ -32,7 +32,7 @@ export async function addCoordinationMetrics(registry: Registry, line: Line): Pr
     families: Family<T>[],
     listing: AsyncIterable<T>,
   ): Promise<[string, boolean]> => {
-    const { items, next } = await takePage(listing, MAX_NAMES, ({ name }) => name);
+    const { items, next } = await takePage('items', listing, MAX_NAMES, ({ name }) => name);
     const named = items.map((item): [string, T] => [item.name, item]);
     addFamilies(registry, kind, families, named);
     return [kind, next !== undefined];

@@ -1,45 +1,43 @@
 import { Counter, Gauge, Histogram, type Registry } from 'prom-client';
-import type { Runtime } from '../../library/runtime.ts';
+import { within } from '../../core/deadline.ts';
+import { messageOf } from '../../core/errors.ts';
 import type { Stores } from '../../storage/stores.ts';
-import { type Probe, probeStores } from '../probes.ts';
-import { statusOf } from '../problems.ts';
-import type { Route } from '../route.ts';
+import type { Middleware } from '../pipeline/handler.ts';
+import { statusOf } from '../pipeline/reply.ts';
 import { addFamilies, type Family } from './families.ts';
 
-// What only the process that answers a scrape can know. Every name here begins with `bucketline_process_`.
+// These metrics describe the process that answers a scrape. Their names begin with `bucketline_process_`.
 
-const LATENCY_STEPS = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30];
+/** This is shorter than a call's usual deadline, because a monitor gives up on a slow answer. */
+const PROBE_MS = 2000;
+
+interface Probe {
+  store: 'ZooKeeper' | 'S3';
+  seconds: number;
+  /** Why the store gave no answer, if it gave none. */
+  error: string | undefined;
+}
 
 const PROBES: Family<Probe>[] = [
-  [
-    'process_store_up',
-    '1 if the store answered this process during the scrape.',
-    ({ error }) => Number(error === undefined),
-  ],
+  ['process_store_up', '1 if the store answered this process during the scrape.', ({ error }) => (error ? 0 : 1)],
   ['process_store_latency_seconds', 'How long that took.', ({ seconds }) => seconds],
 ];
 
-const latencies = new WeakMap<Runtime, Histogram>();
-
-/** The same route, with its latency recorded. Requests that are refused before they reach a route are not counted. */
-export function timed(route: Route): Route {
-  return {
-    ...route,
-    async handle(call) {
-      const stop = latencyOf(call.runtime).startTimer({ route: route.name });
-      try {
-        const result = await route.handle(call);
-        stop({ outcome: 'ok' });
-        return result;
-      } catch (error) {
-        stop({ outcome: statusOf(error) >= 500 ? 'failed' : 'refused' });
-        throw error;
-      }
-    },
+/** Asks each store for something small. It never throws. */
+export function probeStores({ zookeeper, s3 }: Stores): Promise<Probe[]> {
+  const deadline = within(PROBE_MS);
+  const start = performance.now();
+  const probe = async (store: Probe['store'], asking: Promise<unknown>): Promise<Probe> => {
+    const error = await asking.then(() => undefined, messageOf);
+    return { store, seconds: (performance.now() - start) / 1000, error };
   };
+  return Promise.all([
+    probe('ZooKeeper', zookeeper.stat('/', { ...deadline, fresh: true })),
+    probe('S3', s3.get('healthz', deadline)),
+  ]);
 }
 
-export async function addProcessMetrics(registry: Registry, runtime: Runtime, stores: Stores): Promise<void> {
+export async function addProcessMetrics(registry: Registry, stores: Stores): Promise<void> {
   const { zookeeper, s3 } = stores;
   const probes = (await probeStores(stores)).map((probe): [string, Probe] => [probe.store.toLowerCase(), probe]);
   addFamilies(registry, 'store', PROBES, probes);
@@ -53,19 +51,26 @@ export async function addProcessMetrics(registry: Registry, runtime: Runtime, st
   new Counter({ name: 'bucketline_process_session_expiries_total', help: 'ZooKeeper sessions lost.', registers }).inc(
     sessionExpiries,
   );
-  registry.registerMetric(latencyOf(runtime));
 }
 
-function latencyOf(runtime: Runtime): Histogram {
-  const histogram =
-    latencies.get(runtime) ??
-    new Histogram({
-      name: 'bucketline_process_request_duration_seconds',
-      help: 'How long HTTP requests took.',
-      labelNames: ['route', 'outcome'],
-      buckets: LATENCY_STEPS,
-      registers: [],
-    });
-  latencies.set(runtime, histogram);
-  return histogram;
+export function requestDurations(): Histogram {
+  return new Histogram({
+    name: 'bucketline_process_request_duration_seconds',
+    help: 'How long HTTP requests took.',
+    labelNames: ['route', 'outcome'],
+    buckets: [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30],
+    registers: [],
+  });
+}
+
+/** Records how long a route's requests take. Those that an earlier middleware refuses are not counted. */
+export function timing(durations: Histogram, route: string): Middleware {
+  const record: Middleware['after'] = ({ internal: { startedAt }, error }) => {
+    const outcome = !error ? 'ok' : statusOf(error) >= 500 ? 'failed' : 'refused';
+    if (typeof startedAt === 'number') durations.observe({ route, outcome }, (performance.now() - startedAt) / 1000);
+  };
+  const before: Middleware['before'] = ({ internal }) => {
+    internal.startedAt = performance.now();
+  };
+  return { before, after: record, onError: record };
 }

@@ -1,14 +1,12 @@
 import * as z from 'zod';
-import { nameSchema } from '../../coordination/options.ts';
 import type { Line } from '../../library/line.ts';
-import { forbidden } from '../access.ts';
-import { nextCursor, pageQuery, takePage } from '../pages.ts';
-import { type Call, type Route, route } from '../route.ts';
+import { type Caller, forbidden } from '../pipeline/access.ts';
+import { nextCursor, pageQuery, takePage } from '../pipeline/fields.ts';
+import { type Route, route } from '../pipeline/route.ts';
 
 /** A barrier's status can name a thousand members several times over, and a page must fit in a response. */
 const BARRIERS_PER_PAGE = 10;
 
-const params = z.object({ name: nameSchema });
 const names = z.array(z.string());
 const totals = z.record(z.string(), z.number());
 const lockCaller = z.object({ host: z.string(), pid: z.int(), since: z.date() });
@@ -39,90 +37,66 @@ const lock = z.object({
 });
 
 /** Barriers and locks belong to no queue, so a token for some queues sees none. */
-function lineOf({ caller, line }: Call): Promise<Line> {
+function lineOf({ caller, line }: { caller: Caller; line: Line }): Line {
   if (caller.queues) throw forbidden('Barriers and locks need a token that is good for every queue.');
-  return line();
+  return line;
 }
 
 export const coordinationRoutes: Route[] = [
-  route({
+  route('GET /barriers', {
     name: 'listBarriers',
     summary: `List barriers, at most ${BARRIERS_PER_PAGE} a page`,
-    method: 'GET',
-    path: '/barriers',
     scope: 'read',
     query: pageQuery,
-    status: 200,
     response: z.object({ barriers: z.array(barrier), next: nextCursor }),
-    async handle(call) {
+    handle(call) {
       const { after, limit } = call.query;
-      const listing = (await lineOf(call)).listBarriers({ after });
-      const { items, next } = await takePage(listing, Math.min(limit, BARRIERS_PER_PAGE), ({ name }) => name);
-      return { barriers: items, next };
+      const listing = lineOf(call).listBarriers({ after });
+      return takePage('barriers', listing, Math.min(limit, BARRIERS_PER_PAGE), ({ name }) => name);
     },
   }),
 
-  route({
+  route('GET /barriers/{name}', {
     name: 'getBarrier',
     summary: 'See who is at a barrier, and who is missing',
-    method: 'GET',
-    path: '/barriers/{name}',
     scope: 'read',
-    params,
-    status: 200,
     response: barrier,
-    handle: async (call) => (await lineOf(call)).barrier(call.params.name).status(),
+    handle: (call) => lineOf(call).barrier(call.params.name).status(),
   }),
 
-  route({
+  route('POST /barriers/{name}/reset', {
     name: 'resetBarrier',
     summary: 'Break every round of a barrier that has a member',
-    method: 'POST',
-    path: '/barriers/{name}/reset',
     scope: 'admin',
-    params,
-    status: 200,
     response: z.object({ rounds: z.int().describe('How many it broke.') }),
-    handle: async ({ params, line }) => ({ rounds: await (await line()).barrier(params.name).reset() }),
+    handle: async ({ params, line }) => ({ rounds: await line.barrier(params.name).reset() }),
   }),
 
-  route({
+  route('GET /locks', {
     name: 'listLocks',
     summary: 'List locks',
-    method: 'GET',
-    path: '/locks',
     scope: 'read',
     query: pageQuery,
-    status: 200,
     response: z.object({ locks: z.array(lock), next: nextCursor }),
-    async handle(call) {
+    handle(call) {
       const { after, limit } = call.query;
-      const { items, next } = await takePage((await lineOf(call)).listLocks({ after }), limit, ({ name }) => name);
-      return { locks: items, next };
+      return takePage('locks', lineOf(call).listLocks({ after }), limit, ({ name }) => name);
     },
   }),
 
-  route({
+  route('GET /locks/{name}', {
     name: 'getLock',
     summary: 'See who holds a lock, and who waits for it',
-    method: 'GET',
-    path: '/locks/{name}',
     scope: 'read',
-    params,
-    status: 200,
     response: lock,
-    handle: async (call) => (await lineOf(call)).lock(call.params.name).status(),
+    handle: (call) => lineOf(call).lock(call.params.name).status(),
   }),
 
-  route({
+  route('POST /locks/{name}/reset', {
     name: 'resetLock',
     summary: 'Take a lock from its holder',
-    method: 'POST',
-    path: '/locks/{name}/reset',
     scope: 'admin',
-    params,
-    status: 200,
     response: z.object({ evicted: z.boolean().describe('Whether it had a holder.') }),
-    handle: async ({ params, line }) => ({ evicted: await (await line()).lock(params.name).reset() }),
+    handle: async ({ params, line }) => ({ evicted: await line.lock(params.name).reset() }),
   }),
 ];

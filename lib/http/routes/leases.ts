@@ -1,28 +1,21 @@
 import * as z from 'zod';
-import {
-  ackOptionsSchema,
-  extendOptionsSchema,
-  failOptionsSchema,
-  leaseOptionsSchema,
-  messageOptionsSchema,
-} from '../../core/options.ts';
+import { onAbort } from '../../core/abort.ts';
+import { HTTP_LIMITS } from '../../core/http-limits.ts';
+import * as options from '../../core/options.ts';
 import type { LeasedMessage } from '../../core/types.ts';
-import { wakeIfIdle } from '../../lambda/wake.ts';
-import { queueParams } from '../fields.ts';
-import { HTTP_LIMITS } from '../limits.ts';
-import { longPoll } from '../long-poll.ts';
-import { Reply } from '../reply.ts';
-import { type Route, route } from '../route.ts';
-import { messageSchema, viewOf } from '../views.ts';
-
-const leaseParams = queueParams.extend({ lease: z.string() });
+import type { Stores } from '../../storage/stores.ts';
+import { invalidToken } from '../pipeline/access.ts';
+import { Reply } from '../pipeline/reply.ts';
+import { type Route, type RouteRequest, route } from '../pipeline/route.ts';
+import { findToken } from '../pipeline/tokens.ts';
+import { messageSchema, viewOf } from './listings.ts';
 
 const leasedSchema = messageSchema.extend({
   lease: z.string().describe('A secret, for ack, fail and extend.'),
   leaseExpiresAt: z.date(),
   attempt: z.int(),
   fencingToken: z.int(),
-  fanIn: messageOptionsSchema.shape.fanIn.describe('Where the message arrives, with the `result` of its ack.'),
+  fanIn: options.messageOptionsSchema.shape.fanIn.describe('Where the message arrives, with the `result` of its ack.'),
   bodyUrl: z.string().optional().describe('In place of `bodyBase64` for a large body. GET it without the token.'),
 });
 
@@ -32,62 +25,81 @@ async function leasedViewOf(message: LeasedMessage): Promise<z.output<typeof lea
   return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, ...viewOf(message), ...body };
 }
 
+/**
+ * Runs `poll` with a wait that ends before the gateway gives up. The poll is aborted if the caller hangs up, and then
+ * gives no messages. It is also aborted if the caller's token is revoked, and then throws.
+ */
+async function longPoll(
+  call: RouteRequest & { stores: Stores },
+  waitMs: number,
+  poll: (wait: { waitMs: number; signal: AbortSignal }) => Promise<LeasedMessage[]>,
+): Promise<LeasedMessage[]> {
+  const { stores, caller } = call;
+  const controller = new AbortController();
+  const { signal } = controller;
+  const hangUp = call.hangUp();
+  if (hangUp?.aborted) return [];
+  using _ = onAbort(hangUp, () => controller.abort(hangUp?.reason));
+
+  const checkToken = async (): Promise<void> => {
+    try {
+      if (caller.token && !(await findToken(stores, caller.token, { watch }))) throw invalidToken();
+    } catch (error) {
+      controller.abort(error);
+    }
+  };
+  const watch = stores.zookeeper.watch(checkToken);
+  try {
+    if (waitMs > 0) void checkToken();
+    const messages = await poll({ waitMs: Math.min(waitMs, HTTP_LIMITS.waitMs, call.timeLeftMs()), signal });
+    if (!hangUp?.aborted) signal.throwIfAborted();
+    return messages;
+  } catch (error) {
+    if (hangUp?.aborted) return [];
+    throw signal.reason ?? error;
+  } finally {
+    watch.close();
+  }
+}
+
 export const leaseRoutes: Route[] = [
-  route({
+  route('POST /queues/{queue}/leases', {
     name: 'lease',
     summary: `Take messages, waiting up to ${HTTP_LIMITS.waitMs / 1000} s for the first`,
-    method: 'POST',
-    path: '/queues/{queue}/leases',
     scope: 'consume',
-    params: queueParams,
-    body: leaseOptionsSchema.unwrap().omit({ signal: true }),
-    status: 200,
+    body: options.leaseOptionsSchema.unwrap().omit({ signal: true }),
     response: z.object({ messages: z.array(leasedSchema) }),
+    wakesDrain: false,
     async handle(call) {
-      const queue = (await call.line()).queue(call.params.queue);
-      const leased = await longPoll(call, call.body.waitMs, (wait) => queue.lease({ ...call.body, ...wait }));
-      return { messages: await Promise.all((leased ?? []).map(leasedViewOf)) };
+      const leased = await longPoll(call, call.body.waitMs, (wait) => call.queue.lease({ ...call.body, ...wait }));
+      return { messages: await Promise.all(leased.map(leasedViewOf)) };
     },
   }),
 
-  route({
+  route('POST /queues/{queue}/leases/{lease}/ack', {
     name: 'ack',
     summary: 'Finish a leased message. If it has a fan-in, it arrives there with `result`',
-    method: 'POST',
-    path: '/queues/{queue}/leases/{lease}/ack',
     scope: 'consume',
-    params: leaseParams,
-    body: ackOptionsSchema,
-    status: 204,
-    handle: async ({ params, body, line }) => (await line()).queue(params.queue).ack(params.lease, body),
+    body: options.ackOptionsSchema,
+    handle: ({ queue, params, body }) => queue.ack(params.lease, body),
   }),
 
-  route({
+  route('POST /queues/{queue}/leases/{lease}/fail', {
     name: 'fail',
     summary: 'Give a leased message back, to be retried',
-    method: 'POST',
-    path: '/queues/{queue}/leases/{lease}/fail',
     scope: 'consume',
-    params: leaseParams,
-    body: failOptionsSchema,
-    status: 204,
-    async handle({ params, body, runtime, line }) {
-      await (await line()).queue(params.queue).fail(params.lease, body);
-      await wakeIfIdle(runtime, params.queue);
-    },
+    body: options.failOptionsSchema,
+    handle: ({ queue, params, body }) => queue.fail(params.lease, body),
   }),
 
-  route({
+  route('POST /queues/{queue}/leases/{lease}/extend', {
     name: 'extend',
     summary: 'Keep a lease for `leaseMs` from now. The header `Bucketline-Lease-Expires-At` has its new end',
-    method: 'POST',
-    path: '/queues/{queue}/leases/{lease}/extend',
     scope: 'consume',
-    params: leaseParams,
-    body: extendOptionsSchema,
-    status: 204,
-    async handle({ params, body, line }) {
-      const expiresAt = await (await line()).queue(params.queue).extend(params.lease, body);
+    body: options.extendOptionsSchema,
+    wakesDrain: false,
+    async handle({ queue, params, body }) {
+      const expiresAt = await queue.extend(params.lease, body);
       return new Reply(204, '', { 'bucketline-lease-expires-at': expiresAt.toISOString() });
     },
   }),

@@ -1,11 +1,9 @@
 import * as z from 'zod';
-import { BatchError } from '../../core/enqueue-errors.ts';
+import { HTTP_LIMITS } from '../../core/http-limits.ts';
 import { messageOptionsSchema, uploadOptionsSchema } from '../../core/options.ts';
-import { wakeIfIdle } from '../../lambda/wake.ts';
-import { assertSeesFanIns } from '../fan-in-access.ts';
-import { base64, boundedArray, bytes, instant, numeric, queueParams } from '../fields.ts';
-import { HTTP_LIMITS } from '../limits.ts';
-import { type Route, route } from '../route.ts';
+import { assertSeesFanIns } from '../pipeline/access.ts';
+import { base64, boundedArray, bytes, instant, numeric } from '../pipeline/fields.ts';
+import { type Route, route } from '../pipeline/route.ts';
 
 export const enqueuedSchema = z.object({
   id: z.string(),
@@ -41,23 +39,19 @@ const batchMessage = options
   );
 
 export const messageRoutes: Route[] = [
-  route({
+  route('POST /queues/{queue}/messages', {
     name: 'enqueue',
     summary: 'Enqueue the request body as one message',
-    method: 'POST',
-    path: '/queues/{queue}/messages',
     scope: 'enqueue',
-    params: queueParams,
     query: messageQuery,
     headers: KEY_HEADER,
     body: bytes,
-    status: 202,
+    statuses: [202],
     response: enqueuedSchema,
-    async handle({ params, query, headers, body, caller, runtime, line, stores }) {
-      if (query.fanIn) await assertSeesFanIns(await stores(), caller, [query]);
-      const queue = (await line()).queue(params.queue);
-      const enqueued = await queue.enqueue(body, {
-        // Named one by one, because a spread here is slow enough to show in a profile.
+    async handle({ queue, query, headers, body, caller, stores }) {
+      if (query.fanIn) await assertSeesFanIns(stores, caller, [query.fanIn]);
+      return queue.enqueue(body, {
+        // The options are named one by one, because a spread here is slow enough to show in a profile.
         group: query.group,
         priority: query.priority,
         delayMs: query.delayMs,
@@ -67,78 +61,57 @@ export const messageRoutes: Route[] = [
         contentType: query.contentType ?? (headers['content-type'] || undefined),
         idempotencyKey: headers['idempotency-key'],
       });
-      await wakeIfIdle(runtime, queue);
-      return enqueued;
     },
   }),
 
-  route({
+  route('POST /queues/{queue}/batches', {
     name: 'enqueueBatch',
     summary: 'Enqueue many messages, in order',
-    method: 'POST',
-    path: '/queues/{queue}/batches',
     scope: 'enqueue',
-    params: queueParams,
     headers: { 'Idempotency-Key': 'Gives each message without a key of its own the key `<this>:<index>`.' },
     body: z.strictObject({ messages: boundedArray(batchMessage, 0, HTTP_LIMITS.batchMessages) }),
-    status: 202,
+    statuses: [202],
     response: z.object({ results: z.array(enqueuedSchema) }),
-    async handle({ params, headers, body: { messages }, caller, runtime, line, stores }) {
-      await assertSeesFanIns(await stores(), caller, messages);
-      const queue = (await line()).queue(params.queue);
+    async handle({ queue, headers, body: { messages }, caller, stores }) {
+      const fanIns = messages.map(({ fanIn }) => fanIn);
+      await assertSeesFanIns(stores, caller, fanIns);
       const key = headers['idempotency-key'];
       const batch = messages.map(({ body, bodyBase64, ...given }, index) => ({
         idempotencyKey: key && `${key}:${index}`,
         ...given,
         body: bodyBase64 ?? (body as string),
       }));
-      const results = await queue.enqueueBatch(batch).catch(async (error: unknown) => {
-        if (error instanceof BatchError) await wakeIfIdle(runtime, queue);
-        throw error;
-      });
-      await wakeIfIdle(runtime, queue);
-      return { results };
+      return { results: await queue.enqueueBatch(batch) };
     },
   }),
 
-  route({
+  route('POST /queues/{queue}/uploads', {
     name: 'createUpload',
     summary: 'Get an address in S3 for a body that is too large for a request',
-    method: 'POST',
-    path: '/queues/{queue}/uploads',
     scope: 'enqueue',
-    params: queueParams,
     body: uploadOptionsSchema,
-    status: 201,
+    statuses: [201],
     response: z.object({
       upload: z.string().describe('Names the upload in the request that enqueues it.'),
       url: z.string().describe('PUT the body here, with `headers` and without the token.'),
       headers: z.record(z.string(), z.string()),
       expiresAt: z.date(),
     }),
-    handle: async ({ params, body, line }) => (await line()).queue(params.queue).createUpload(body),
+    wakesDrain: false,
+    handle: ({ queue, body }) => queue.createUpload(body),
   }),
 
-  route({
+  route('POST /queues/{queue}/uploads/{upload}', {
     name: 'enqueueUpload',
     summary: 'Enqueue an uploaded body',
-    method: 'POST',
-    path: '/queues/{queue}/uploads/{upload}',
     scope: 'enqueue',
-    params: queueParams.extend({ upload: z.string() }),
     headers: KEY_HEADER,
     body: options,
-    status: 202,
+    statuses: [202],
     response: enqueuedSchema,
-    async handle({ params, headers, body, caller, runtime, line, stores }) {
-      await assertSeesFanIns(await stores(), caller, [body]);
-      const queue = (await line()).queue(params.queue);
-      const enqueued = await queue.enqueueUpload(params.upload, {
-        idempotencyKey: headers['idempotency-key'],
-        ...body,
-      });
-      await wakeIfIdle(runtime, queue);
-      return enqueued;
+    async handle({ queue, params, headers, body, caller, stores }) {
+      await assertSeesFanIns(stores, caller, [body.fanIn]);
+      return queue.enqueueUpload(params.upload, { idempotencyKey: headers['idempotency-key'], ...body });
     },
   }),
 ];

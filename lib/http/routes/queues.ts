@@ -1,15 +1,15 @@
 import * as z from 'zod';
+import { CAUSE_KINDS } from '../../admin/diagnosis.ts';
 import { sourceSchema, targetSchema } from '../../core/endpoints.ts';
 import { hasCode } from '../../core/errors.ts';
-import { type Settings, settingsSchema } from '../../core/settings.ts';
+import { settingsSchema } from '../../core/settings.ts';
 import type { QueueInfo } from '../../core/types.ts';
-import { wakeIfIdle } from '../../lambda/wake.ts';
 import type { Line } from '../../library/line.ts';
-import type { Caller } from '../access.ts';
-import { queueParams } from '../fields.ts';
-import { nextCursor, pageQuery, takePage } from '../pages.ts';
-import { json } from '../reply.ts';
-import { type Route, route } from '../route.ts';
+import type { Queue } from '../../library/queue.ts';
+import type { Caller } from '../pipeline/access.ts';
+import { nextCursor, numeric, pageQuery, takePage } from '../pipeline/fields.ts';
+import { json } from '../pipeline/reply.ts';
+import { type Route, route } from '../pipeline/route.ts';
 
 const shownSettings = settingsSchema
   .unwrap()
@@ -40,20 +40,34 @@ const queueSchema = z.object({
   }),
 });
 
-/** A target's headers hold its credentials. */
-function settingsFor(caller: Caller, settings: Settings): z.output<typeof shownSettings> {
-  if (caller.admin || !settings.target) return settings;
-  const { headers: _, ...target } = settings.target;
-  return { ...settings, target };
-}
+const subjectSchema = z
+  .object({
+    since: z.date(),
+    messageId: z.string(),
+    group: z.string(),
+    attempts: z.int(),
+    lastError: z.string(),
+    nextAttemptAt: z.date(),
+    holder: z.object({ id: z.string(), host: z.string().optional(), pid: z.int().optional() }),
+  })
+  .partial();
 
-async function queueView(line: Line, caller: Caller, name: string): Promise<z.output<typeof queueSchema>> {
-  return withStats(line, caller, await line.queue(name).info());
-}
+const causeSchema = subjectSchema.extend({
+  kind: z.enum(CAUSE_KINDS),
+  sentence: z.string(),
+  command: z.string().optional().describe('A shell line that mends it.'),
+  alternative: z.string().optional().describe('A shell line that gives the message up.'),
+});
 
-async function withStats(line: Line, caller: Caller, info: QueueInfo): Promise<z.output<typeof queueSchema>> {
-  const { name, createdAt, settings } = info;
-  return { name, createdAt, settings: settingsFor(caller, settings), stats: await line.queue(name).stats() };
+const eventsSchema = z
+  .array(z.object({ at: z.date(), kind: z.string(), detail: z.string() }))
+  .describe('Newest first.');
+
+/** Only the admin sees a target's headers, because they hold its credentials. */
+async function queueView(queue: Queue, caller: Caller, info?: QueueInfo): Promise<z.output<typeof queueSchema>> {
+  const { name, createdAt, settings } = info ?? (await queue.info());
+  const target = settings.target && !caller.admin ? { ...settings.target, headers: undefined } : settings.target;
+  return { name, createdAt, settings: { ...settings, target }, stats: await queue.stats() };
 }
 
 /** The queues that exist and that the caller may see, by name. */
@@ -69,76 +83,101 @@ function unlessMissing(error: unknown): undefined {
 }
 
 export const queueRoutes: Route[] = [
-  route({
+  route('GET /queues', {
     name: 'listQueues',
     summary: 'List queues, by name',
-    method: 'GET',
-    path: '/queues',
     scope: 'read',
     query: pageQuery,
-    status: 200,
     response: z.object({ queues: z.array(queueSchema), next: nextCursor }),
     async handle({ query, caller, line }) {
-      const open = await line();
-      const { items, next } = await takePage(visibleQueues(open, caller, query.after), query.limit, ({ name }) => name);
-      const queues = await Promise.all(items.map((info) => withStats(open, caller, info).catch(unlessMissing)));
+      const { infos, next } = await takePage(
+        'infos',
+        visibleQueues(line, caller, query.after),
+        query.limit,
+        ({ name }) => name,
+      );
+      const queues = await Promise.all(
+        infos.map((info) => queueView(line.queue(info.name), caller, info).catch(unlessMissing)),
+      );
       return { queues: queues.filter((queue) => queue !== undefined), next };
     },
   }),
 
-  route({
+  route('GET /queues/{queue}', {
     name: 'getQueue',
     summary: "Read a queue's settings and figures",
-    method: 'GET',
-    path: '/queues/{queue}',
     scope: 'read',
-    params: queueParams,
-    status: 200,
     response: queueSchema,
-    handle: async ({ params, caller, line }) => queueView(await line(), caller, params.queue),
+    handle: ({ queue, caller }) => queueView(queue, caller),
   }),
 
-  route({
+  route('PUT /queues/{queue}', {
     name: 'createQueue',
     summary: 'Create a queue. Repeating it with the same settings is harmless',
-    method: 'PUT',
-    path: '/queues/{queue}',
     scope: 'admin',
-    params: queueParams,
     body: settingsSchema,
-    status: [201, 200],
+    statuses: [201, 200],
     response: queueSchema,
+    wakesDrain: false,
     async handle({ params, body, caller, line }) {
-      const { created } = await (await line()).createQueue(params.queue, body);
-      return json(created ? 201 : 200, await queueView(await line(), caller, params.queue));
+      const queue = await line.createQueue(params.queue, body);
+      return json(queue.created ? 201 : 200, await queueView(queue, caller));
     },
   }),
 
-  route({
+  route('PATCH /queues/{queue}', {
     name: 'updateQueue',
     summary: 'Change some settings. `null` removes an optional one',
-    method: 'PATCH',
-    path: '/queues/{queue}',
     scope: 'admin',
-    params: queueParams,
     body: settingsSchema,
-    status: 200,
     response: queueSchema,
-    async handle({ params, body, caller, runtime, line }) {
-      await (await line()).queue(params.queue).update(body);
-      await wakeIfIdle(runtime, params.queue);
-      return queueView(await line(), caller, params.queue);
+    async handle({ queue, body, caller }) {
+      await queue.update(body);
+      return queueView(queue, caller);
     },
   }),
 
-  route({
+  route('DELETE /queues/{queue}', {
     name: 'deleteQueue',
     summary: 'Delete a queue and its messages',
-    method: 'DELETE',
-    path: '/queues/{queue}',
     scope: 'admin',
-    params: queueParams,
-    status: 204,
-    handle: async ({ params, line }) => (await line()).deleteQueue(params.queue),
+    wakesDrain: false,
+    handle: ({ params, line }) => line.deleteQueue(params.queue),
+  }),
+
+  route('GET /queues/{queue}/why', {
+    name: 'why',
+    summary: 'Learn why a queue is not moving, and what mends it',
+    scope: 'read',
+    query: z.strictObject({ hungAfterMs: numeric(z.int().min(0)).optional() }),
+    response: z.object({
+      queue: z.string(),
+      at: z.date(),
+      moving: z.boolean(),
+      summary: z.string(),
+      causes: z.array(causeSchema),
+      running: z.array(subjectSchema),
+      history: eventsSchema,
+    }),
+    handle: ({ queue, query }) => queue.why(query),
+  }),
+
+  route('GET /queues/{queue}/history', {
+    name: 'getHistory',
+    summary: "List the latest takeovers, timeouts and operators' actions",
+    scope: 'read',
+    response: z.object({ events: eventsSchema }),
+    handle: async ({ queue }) => ({ events: await queue.history() }),
+  }),
+
+  route('GET /queues/{queue}/timeline', {
+    name: 'getTimeline',
+    summary: "Read a queue's dated buckets, with the drain's position",
+    scope: 'read',
+    response: z.object({
+      periods: z.array(z.object({ name: z.string(), finished: z.int(), lagging: z.int(), unread: z.int() })),
+      position: z.string().optional().describe('The first period that the drain has not got through.'),
+    }),
+    handle: ({ queue }) => queue.timeline(),
   }),
 ];

@@ -1,53 +1,39 @@
 import { KeyConflictError } from '../../core/enqueue-errors.ts';
 import { BucketlineError, hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
-import { wakeIfIdle } from '../../lambda/wake.ts';
-import { bytes, queueParams } from '../fields.ts';
-import { HttpError } from '../problems.ts';
-import { type Route, route } from '../route.ts';
+import { bytes } from '../pipeline/fields.ts';
+import { HttpError } from '../pipeline/reply.ts';
+import { type Route, route } from '../pipeline/route.ts';
 import { optionsOf } from '../webhooks/event.ts';
 import { verify } from '../webhooks/providers.ts';
 import { enqueuedSchema } from './messages.ts';
 
-export const webhookRoute: Route = route({
+export const webhookRoute: Route = route('POST /queues/{queue}/webhooks', {
   name: 'receiveWebhook',
   summary: "Enqueue a webhook that the queue's source has signed",
-  method: 'POST',
-  path: '/queues/{queue}/webhooks',
   scope: 'public',
-  params: queueParams,
   body: bytes,
-  status: 202,
+  statuses: [202],
   response: enqueuedSchema,
-  async handle({ params, headers, body, runtime, line }) {
-    const queue = (await line()).queue(params.queue);
+  async handle({ queue, headers, body, runtime }) {
     const info = await queue.info().catch((error: unknown) => {
       if (!hasCode(error, 'NOT_FOUND')) throw error;
     });
-    // One answer for both, so that a caller without a token cannot learn which queues exist.
+    // A missing queue gets the same answer, so that a caller without a token cannot learn which queues exist.
     if (!info?.settings.source) {
       const advice = 'Create it with a "source" setting.';
-      throw new BucketlineError('NOT_FOUND', `No queue called ${quote(params.queue)} takes webhooks. ${advice}`);
+      throw new BucketlineError('NOT_FOUND', `No queue called ${quote(queue.name)} takes webhooks. ${advice}`);
     }
     const { source, ordering } = info.settings;
     const secret = runtime.env[source.secretEnv]?.trim();
-    if (!secret) {
-      throw new HttpError(
-        503,
-        'UNAVAILABLE',
-        `The signature cannot be checked, because ${source.secretEnv} is not set.`,
-      );
-    }
+    if (!secret)
+      throw new HttpError(503, 'UNAVAILABLE', `The signature cannot be checked: ${source.secretEnv} is not set.`);
     verify(source.provider, secret, { headers, body }, Date.now());
 
-    const enqueued = await queue
-      .enqueue(body, optionsOf(source, ordering, { headers, body }))
-      .catch((error: unknown) => {
-        // Providers send an event again with other bytes, such as a new count of pending deliveries.
-        if (error instanceof KeyConflictError) return { id: error.id, duplicate: true };
-        throw error;
-      });
-    await wakeIfIdle(runtime, queue);
-    return enqueued;
+    return queue.enqueue(body, optionsOf(source, ordering, { headers, body })).catch((error: unknown) => {
+      // Providers send an event again with other bytes, such as a new count of pending deliveries.
+      if (error instanceof KeyConflictError) return { id: error.id, duplicate: true };
+      throw error;
+    });
   },
 });

@@ -5,13 +5,13 @@ import { type MessageOptions, messageOptionsSchema } from '../../core/options.ts
 import type { Settings } from '../../core/settings.ts';
 import { PROVIDERS, type Webhook } from './providers.ts';
 
-/** Where a queue that needs groups puts the events that name none. */
+/** In a queue that needs groups, events that name none get this group. */
 const NO_GROUP = 'ungrouped';
 
 const ATTRIBUTE_BYTES = 256;
 const ID_BYTES = 256;
 
-/** How a verified event is enqueued. The options are always valid, since a sender can do nothing about a refusal. */
+/** Gives the options for enqueueing a verified event. They are always valid, since a sender can do nothing about a refusal. */
 export function optionsOf(source: Source, ordering: Settings['ordering'], webhook: Webhook): MessageOptions {
   const { headers } = webhook;
   const provider = PROVIDERS[source.provider];
@@ -42,7 +42,7 @@ function fitted(text: string, maxBytes: number): string {
   return `sha256:${createHash('sha256').update(text).digest('hex')}`;
 }
 
-/** A string, or else an integer of more digits than a double holds. */
+/** Matches a string, or else an integer of more digits than a double holds. */
 const STRING_OR_LONG_INTEGER = /"[^"\\]*(?:\\.[^"\\]*)*"|(?<![\d.eE+-])-?\d{16,}(?![\d.eE])/g;
 
 function payloadOf({ headers, body }: Webhook): unknown {

@@ -1,7 +1,7 @@
 import { createHmac, timingSafeEqual } from 'node:crypto';
 import type { Source } from '../../core/endpoints.ts';
-import { HttpError } from '../problems.ts';
-import type { RequestHeaders } from '../request.ts';
+import { HttpError } from '../pipeline/reply.ts';
+import type { RequestHeaders } from '../pipeline/request.ts';
 
 export interface Webhook {
   headers: RequestHeaders;
@@ -10,20 +10,20 @@ export interface Webhook {
 
 /** Every provider signs with HMAC-SHA256. They differ in where it goes and in what it covers beside the body. */
 interface Provider {
-  /** For messages. */
+  /** The header's name, as error messages spell it. */
   signatureHeader: string;
   encoding: 'hex' | 'base64';
   key?(secret: string): Buffer;
   /** There are several signatures while a secret is being replaced. `prefix` is signed in front of the body. */
   signed(headers: RequestHeaders): { signatures: string[]; prefix?: string; timestamp?: string };
-  /** What stays the same when an event is sent again. `field` reads the JSON body. */
+  /** Gives the id that stays the same when an event is sent again. `field` reads the JSON body. */
   id(headers: RequestHeaders, field: (name: string) => string | undefined): string | undefined;
   /** The headers, and the fields of the body, that become attributes. */
   headers: string[];
   fields: string[];
 }
 
-/** What Stripe's and Standard Webhooks' own libraries allow. GitHub and Shopify sign no time. */
+/** Stripe's and Standard Webhooks' own libraries allow this much. GitHub and Shopify sign no time. */
 const TOLERANCE_SECONDS = 300;
 
 /** The values in a header such as `t=1,v1=a,v1=b` that follow a label. */
@@ -89,7 +89,7 @@ export const PROVIDERS: Record<Source['provider'], Provider> = {
   },
 };
 
-/** Throws a 401 unless the provider signed these very bytes, and lately. */
+/** Throws a 401 unless the provider signed these exact bytes, and did so recently. */
 export function verify(name: Source['provider'], secret: string, { headers, body }: Webhook, nowMs: number): void {
   const provider = PROVIDERS[name];
   const key = provider.key?.(secret) ?? Buffer.from(secret);

@@ -1,12 +1,11 @@
-import { BucketlineError } from '../core/errors.ts';
-import { quote } from '../core/input.ts';
-import { refuseProto } from './json.ts';
-import { HTTP_LIMITS } from './limits.ts';
-import { HttpError, tooLarge } from './problems.ts';
+import { BucketlineError, messageOf } from '../../core/errors.ts';
+import { HTTP_LIMITS } from '../../core/http-limits.ts';
+import { quote } from '../../core/input.ts';
+import { HttpError, tooLarge } from './reply.ts';
 
 type Values<T> = Record<string, T | undefined> | null;
 
-/** What is read of an event from a REST API, an HTTP API (payload 1.0 or 2.0) or a function URL. */
+/** The fields that the API reads of an event from a REST API, an HTTP API (payload 1.0 or 2.0) or a function URL. */
 export interface GatewayEvent {
   version?: string;
   httpMethod?: string;
@@ -21,7 +20,7 @@ export interface GatewayEvent {
   requestContext?: { stage?: string; domainName?: string; http?: { method: string } };
 }
 
-/** With names in lower case. */
+/** The names are in lower case. */
 export type RequestHeaders = Record<string, string | undefined>;
 
 export function methodOf(event: GatewayEvent): string {
@@ -35,12 +34,6 @@ export function pathOf({ version, rawPath, path, requestContext = {} }: GatewayE
   if (!version) return full;
   const own = stage && full.startsWith(`/${stage}/`) ? full.slice(stage.length + 1) : full;
   return domainName && !domainName.includes('.lambda-url.') ? own.replaceAll('%', '%25') : own;
-}
-
-export function headersOf(event: GatewayEvent): RequestHeaders {
-  const headers: RequestHeaders = Object.create(null);
-  for (const name in event.headers) headers[name.toLowerCase()] = event.headers[name];
-  return headers;
 }
 
 /** The query, in which `a.b=c` is `{ a: { b: 'c' } }`. Only the first dot divides, so `b` may be any text. */
@@ -103,4 +96,54 @@ export function bodyOf(event: GatewayEvent, headers: RequestHeaders): Buffer {
   }
   if (body.length > HTTP_LIMITS.bodyBytes) throw tooLarge();
   return body;
+}
+
+/** The decoder drops a byte order mark. */
+const utf8 = new TextDecoder('utf-8', { fatal: true });
+
+/** A request's JSON, whatever its Content-Type says. No body at all is an empty object. */
+export function parseJson(body: Uint8Array): unknown {
+  const text = decode(body);
+  if (text.trim() === '') return {};
+  assertWithinLimits(text);
+  // A reviver is slow, so it is used only if the name could be there, spelt out or in escapes.
+  const mayHoldProto = text.includes('__proto__') || text.includes('\\u00');
+  try {
+    return JSON.parse(text, mayHoldProto ? refuseProto : undefined);
+  } catch (error) {
+    if (error instanceof BucketlineError) throw error;
+    throw new BucketlineError('INVALID_INPUT', `The body is not valid JSON: ${quote(messageOf(error))}`);
+  }
+}
+
+function decode(body: Uint8Array): string {
+  try {
+    return utf8.decode(body);
+  } catch {
+    throw new BucketlineError('INVALID_INPUT', 'The body is not UTF-8. Save the JSON as UTF-8, not UTF-16 or Latin-1.');
+  }
+}
+
+/** A schema would silently drop a field called `__proto__`, and so lose an attribute. */
+function refuseProto<T>(name: string, value: T): T {
+  if (name === '__proto__') throw new BucketlineError('INVALID_INPUT', 'No field may be called "__proto__".');
+  return value;
+}
+
+/** Refuses JSON that is too deep or has too many values, before memory is spent on parsing it. */
+function assertWithinLimits(text: string): void {
+  let depth = 0;
+  let values = 0;
+  let inString = false;
+  for (let index = 0; index < text.length; index++) {
+    const char = text[index];
+    if (char === '"') inString = !inString;
+    else if (inString) index += char === '\\' ? 1 : 0;
+    else if (char === ']' || char === '}') depth--;
+    else if ((char === '[' || char === '{') && ++depth > HTTP_LIMITS.jsonDepth) {
+      throw new BucketlineError('INVALID_INPUT', `The JSON is nested more than ${HTTP_LIMITS.jsonDepth} levels deep.`);
+    } else if (char === ',' && ++values >= HTTP_LIMITS.jsonValues) {
+      throw new BucketlineError('TOO_LARGE', `The JSON holds more than ${HTTP_LIMITS.jsonValues} values. Split it.`);
+    }
+  }
 }

@@ -1,9 +1,25 @@
 import { STATUS_CODES } from 'node:http';
-import { BucketlineError, type ErrorCode } from '../core/errors.ts';
-import { HTTP_LIMITS } from './limits.ts';
-import { Reply } from './reply.ts';
+import { BucketlineError, type ErrorCode } from '../../core/errors.ts';
+import { HTTP_LIMITS } from '../../core/http-limits.ts';
 
-/** A refusal that HTTP has a closer status for than the one that its code implies. */
+/** A response, in the shape that both kinds of API Gateway take from a function. */
+export class Reply {
+  readonly statusCode: number;
+  readonly headers: Record<string, string>;
+  readonly body: string;
+
+  constructor(statusCode: number, body = '', headers: Record<string, string> = {}) {
+    this.statusCode = statusCode;
+    this.headers = headers;
+    this.body = body;
+  }
+}
+
+export function json(status: number, value: unknown): Reply {
+  return new Reply(status, JSON.stringify(value), { 'content-type': 'application/json' });
+}
+
+/** An error that sets its own status, in place of the usual one for its code. */
 export class HttpError extends BucketlineError {
   readonly status: number;
   readonly headers: Record<string, string>;
@@ -34,7 +50,7 @@ const STATUS: Record<ErrorCode, number> = {
 
 const RETRY_AFTER_SECONDS: Record<number, string> = { 429: '5', 503: '1' };
 
-/** What the library's errors know beside their code and message. */
+/** These fields of the library's errors are copied into a problem document. */
 const DETAILS = ['id', 'results', 'arrived', 'missing', 'lost'] as const;
 
 export function tooLarge(): BucketlineError {
@@ -55,7 +71,7 @@ export function problem(error: unknown, trusted = false): Reply {
   const status = statusOf(error);
   const retryAfter = RETRY_AFTER_SECONDS[status];
   const document = { type: 'about:blank', title: STATUS_CODES[status], status, ...describe(error, status, trusted) };
-  return new Reply(status, JSON.stringify(document, withErrorsSpeltOut), {
+  return new Reply(status, JSON.stringify(document, serializeErrors), {
     'content-type': 'application/problem+json',
     ...(retryAfter && { 'retry-after': retryAfter }),
     ...(error instanceof HttpError && error.headers),
@@ -73,7 +89,7 @@ function describe(error: unknown, status: number, trusted: boolean): { code: Err
   return { code, detail: error.message, ...Object.fromEntries(details) };
 }
 
-function withErrorsSpeltOut(_name: string, value: unknown): unknown {
-  // Cut short, so that the outcomes of the longest batch still fit in a response.
+function serializeErrors(_name: string, value: unknown): unknown {
+  // Each message is cut short, so that the outcomes of the longest batch still fit in a response.
   return value instanceof BucketlineError ? { code: value.code, detail: value.message.slice(0, 300) } : value;
 }

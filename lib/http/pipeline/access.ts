@@ -1,9 +1,12 @@
 import { timingSafeEqual } from 'node:crypto';
-import { coalesceByKey } from '../core/coalescer.ts';
-import { BucketlineError } from '../core/errors.ts';
-import { quote } from '../core/input.ts';
-import type { Runtime } from '../library/runtime.ts';
-import { HttpError } from './problems.ts';
+import { requireFanIn } from '../../coordination/fan-in-store.ts';
+import { coalesceByKey } from '../../core/coalescer.ts';
+import { within } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { quote } from '../../core/input.ts';
+import type { Runtime } from '../../library/runtime.ts';
+import type { Stores } from '../../storage/stores.ts';
+import { HttpError } from './reply.ts';
 import { digest, findToken, type Scope, type TokenInfo, tokenId } from './tokens.ts';
 
 /** Who may use a route: anyone, only the admin, or a token with any one of some scopes. */
@@ -12,9 +15,9 @@ export type Access = 'public' | 'admin' | Scope | Scope[];
 export interface Caller {
   admin: boolean;
   scopes: readonly Scope[];
-  /** Sorted. Without it, every queue. */
+  /** The queues that the caller may use, sorted by name. It is absent if they may use all. */
   queues?: readonly string[];
-  /** A token that can be revoked. */
+  /** The caller's token, unless it is the admin token, which cannot be revoked. */
   token?: string;
 }
 
@@ -27,12 +30,12 @@ const MIN_ADMIN_VARIETY = 8;
 /** Throws unless the environment has an admin token that cannot be guessed. */
 export function adminTokenOf(env: NodeJS.ProcessEnv): string {
   const token = env.BUCKETLINE_ADMIN_TOKEN?.trim() ?? '';
-  const fault = faultOf(token);
-  if (!fault) return token;
-  throw new BucketlineError('INVALID_INPUT', `BUCKETLINE_ADMIN_TOKEN ${fault}. Make one with: openssl rand -hex 32`);
+  const weakness = weaknessOf(token);
+  if (!weakness) return token;
+  throw new BucketlineError('INVALID_INPUT', `BUCKETLINE_ADMIN_TOKEN ${weakness}. Make one with: openssl rand -hex 32`);
 }
 
-function faultOf(token: string): string | undefined {
+function weaknessOf(token: string): string | undefined {
   if (!token) return 'is not set';
   if (/[^!-~]/.test(token)) return 'holds a space or a character that a header cannot carry';
   if (token.length < MIN_ADMIN_LENGTH) return `is too weak: it has fewer than ${MIN_ADMIN_LENGTH} characters`;
@@ -85,4 +88,21 @@ export function assertSees(caller: Caller, queue: string): void {
 
 export function forbidden(message: string): HttpError {
   return new HttpError(403, 'UNAUTHORIZED', message, { 'www-authenticate': 'Bearer error="insufficient_scope"' });
+}
+
+/**
+ * Throws unless the caller may use the queues that some fan-ins report to. Enqueueing a message with a `fanIn` needs this
+ * too, because the message arrives there when it ends. The refusal does not give a queue's name away.
+ */
+export async function assertSeesFanIns(
+  stores: Stores,
+  caller: Caller,
+  fanIns: ({ name: string } | undefined)[],
+): Promise<void> {
+  if (!caller.queues) return;
+  for (const name of new Set(fanIns.flatMap((fanIn) => fanIn?.name ?? []))) {
+    const { state } = await requireFanIn(stores.zookeeper, name, within(stores.timeoutMs));
+    if (!sees(caller, state.queue))
+      throw forbidden(`The fan-in ${quote(name)} reports to a queue that the token is not good for.`);
+  }
 }

@@ -1,14 +1,14 @@
 import { hash, randomBytes, timingSafeEqual } from 'node:crypto';
 import * as z from 'zod';
-import { within } from '../core/deadline.ts';
-import { BucketlineError } from '../core/errors.ts';
-import { parseInput, quote } from '../core/input.ts';
-import { queueNameSchema } from '../core/settings.ts';
-import type { Stores } from '../storage/stores.ts';
-import type { ReadOptions } from '../zookeeper/index.ts';
-import { createRecord, readRecord } from '../zookeeper/records.ts';
+import { within } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
+import { HTTP_LIMITS } from '../../core/http-limits.ts';
+import { parseInput, quote } from '../../core/input.ts';
+import { queueNameSchema } from '../../core/settings.ts';
+import type { Stores } from '../../storage/stores.ts';
+import type { ReadOptions } from '../../zookeeper/index.ts';
+import { createRecord, readRecord } from '../../zookeeper/records.ts';
 import { boundedArray } from './fields.ts';
-import { HTTP_LIMITS } from './limits.ts';
 
 export const SCOPES = ['enqueue', 'consume', 'read'] as const;
 export type Scope = (typeof SCOPES)[number];
@@ -69,7 +69,7 @@ export async function createToken(
   }
 }
 
-/** In the order of their ids. */
+/** Lists tokens in the order of their ids. */
 export async function listTokens(stores: Stores, page: { after?: string; limit?: number } = {}): Promise<TokenInfo[]> {
   const { zookeeper, timeoutMs } = stores;
   const deadline = within(timeoutMs);
@@ -91,7 +91,7 @@ export async function revokeToken(stores: Stores, id: string): Promise<void> {
   }
 }
 
-/** Tells whether there was one. After a try whose reply was lost, a missing node is taken for that try's work. */
+/** Gives whether the token existed. If it is missing after a try whose reply was lost, that try is assumed to have deleted it. */
 async function deleteToken(stores: Stores, id: string): Promise<boolean> {
   const { zookeeper, timeoutMs } = stores;
   const deadline = within(timeoutMs);
@@ -106,7 +106,7 @@ export function tokenId(token: string): string | undefined {
   return TOKEN.exec(token)?.[1];
 }
 
-/** What a token may do. The read is fresh, because a lagging ZooKeeper server may still hold a revoked one. */
+/** Looks up what a token may do. The read is fresh, because a lagging ZooKeeper server may still hold a revoked one. */
 export async function findToken(stores: Stores, token: string, read: ReadOptions = {}): Promise<TokenInfo | undefined> {
   const id = tokenId(token);
   if (!id) return undefined;

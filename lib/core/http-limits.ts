@@ -2,14 +2,14 @@
 export const HTTP_LIMITS = {
   /** Lambda's limit on an event, which holds the body as base64 or as a JSON string. */
   eventBytes: 6 * 1024 * 1024,
-  /** What fits in that as base64, with room for the rest of the event. */
+  /** The largest body that fits in an event as base64, with room for the rest of the event. */
   bodyBytes: 4_500_000,
   /** API Gateway's limit on the request line and headers together. */
   headerBytes: 10_240,
   jsonDepth: 64,
   jsonValues: 500_000,
   batchMessages: 10_000,
-  /** Well inside the gateway's time-out of 29 s, so that there is time to read the bodies. */
+  /** The longest poll. It is well inside the gateway's time-out of 29 s, which leaves time to read the bodies. */
   waitMs: 20_000,
   pageItems: 100,
   /** A listing shows this much of each body. */
