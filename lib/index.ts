@@ -10,10 +10,10 @@ export type {
 export type { WhyOptions } from './admin/why/index.ts';
 export type { WorkerInfo } from './consumer/presence.ts';
 export type { Worker } from './consumer/worker.ts';
-export type { Barrier } from './coordination/barrier/index.ts';
+export type { Barrier } from './coordination/barrier.ts';
 export { BarrierBrokenError, BarrierTimeoutError } from './coordination/errors.ts';
 export type { FanIn } from './coordination/fan-in.ts';
-export type { Lock } from './coordination/lock/index.ts';
+export type { Lock } from './coordination/lock.ts';
 export type {
   ArriveOptions,
   BarrierOptions,

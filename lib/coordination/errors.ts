@@ -10,9 +10,9 @@ function some(names: string[]): string {
 
 /** The others did not all enter, or leave, in time. */
 export class BarrierTimeoutError extends BucketlineError {
-  /** Who had come to this end of the barrier, the caller among them. */
+  /** The members that had entered, or had left, including the caller. */
   readonly arrived: string[];
-  /** Who had not. For `enter` it is known only if the parties are names. */
+  /** The members that had not. For `enter` they are known only if the parties are names. */
   readonly missing: string[] | undefined;
 
   constructor(name: string, step: 'enter' | 'leave', parties: number, arrived: string[], missing?: string[]) {

@@ -8,11 +8,11 @@ import { createRecord } from '../zookeeper/records.ts';
 import type { Incoming, Verdict } from './fan-in-rules.ts';
 import { ARRIVALS_PER_WRITE, countArrivals } from './fan-in-store.ts';
 import { KEEP_MS, LIMITS } from './limits.ts';
-import { childPaths, chunks, directoryOf, hashOf, randomId, readNamed } from './named-nodes.ts';
+import { childPaths, chunks, commitUntilAnswered, directoryOf, hashOf, randomId, readNamed } from './named-nodes.ts';
 
 /*
- * The arrival of a message has no caller to repeat it or to throw to. So it is kept as pending from the transaction that
- * ends the message until it is counted, and as refused if it never can be.
+ * The arrival of a message has no caller to repeat it or to throw to. So it is kept as pending from the transaction
+ * that ends the message until it is counted, and as refused if it never can be.
  */
 const PENDING = '/fan-ins/pending';
 const REFUSED = '/fan-ins/refused';
@@ -27,7 +27,7 @@ const REFUSAL_REASONS: Partial<Record<Verdict, string>> = {
   stale: 'The message ended before this fan-in was created.',
 };
 
-/** Gives the op that stores a pending arrival. Its path is new and its parent is never removed, so it is never refused. */
+/** Gives the op that stores a pending arrival. It is never refused: its path is new and its parent is permanent. */
 export async function preparePending(
   zookeeper: ZooKeeper,
   name: string,
@@ -93,7 +93,7 @@ export async function keepRefusals(
     else if (stat.numChildren >= LIMITS.refusedArrivals) continue;
     const refusal: Refusal = { name, ...arrival, reason };
     const create = createRecord(`${REFUSED}/${hashOf(JSON.stringify([name, arrival.member]))}`, refusal);
-    while ((await zookeeper.commit([create], deadline)).outcome === 'unknown');
+    await commitUntilAnswered(zookeeper, [create], deadline);
   }
 }
 

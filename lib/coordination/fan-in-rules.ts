@@ -35,7 +35,7 @@ export interface MemberRecord {
   arrival?: Omit<Arrival, 'member'>;
 }
 
-/** An arrival to be counted. One that was committed earlier also says when, and which fan-in had the name at the time. */
+/** An arrival to be counted. One that was committed earlier says when, and which fan-in had the name then. */
 export interface Incoming {
   arrival: Arrival;
   committed?: { at: number; fanInId: string | undefined };
@@ -50,8 +50,8 @@ export function dueInMs({ state, arrived }: Progress, now: number): number {
 }
 
 /**
- * Decides on some arrivals, given their members' stored records. It gives the records to write: `added` for members that
- * arrive for the first time, and `replaced` for those whose stored failure gives way to a success.
+ * Decides on some arrivals, given their members' stored records. It gives the records to write: `added` for members
+ * that arrive for the first time, and `replaced` for those whose stored failure gives way to a success.
  */
 export function admit(
   { state, arrived }: Progress,

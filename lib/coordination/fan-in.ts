@@ -107,7 +107,11 @@ export class FanIn {
   }
 }
 
-/** The fan-ins of one connection. Concurrent arrivals share a write, and timers fire the fan-ins that it has used on time. */
+/**
+ * The fan-ins of one connection. Concurrent arrivals share a write, and timers fire the fan-ins that it has used on
+ * time.
+ * @internal
+ */
 export class FanIns {
   readonly #waits: Waits;
   readonly #stores: Stores;

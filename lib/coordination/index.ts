@@ -4,13 +4,15 @@ import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
 import type { FanInRef } from '../core/message-types.ts';
 import type { Stores } from '../storage/stores.ts';
-import { Barrier } from './barrier/index.ts';
-import { barrierStatus } from './barrier/status.ts';
+import type { ZooKeeper } from '../zookeeper/index.ts';
+import { Barrier } from './barrier.ts';
+import { BarrierStore } from './barrier-store.ts';
 import { FanIn, type FanInQueues, FanIns, type MessageEnding, type PreparedArrival } from './fan-in.ts';
 import { listRefusals } from './fan-in-arrivals.ts';
 import { readSummary } from './fan-in-store.ts';
-import { type Lock, Locks, lockStatus } from './lock/index.ts';
-import { type Kind, listNamed, type ReadStatus } from './named-nodes.ts';
+import { type Lock, Locks } from './lock.ts';
+import { LockStore } from './lock-store.ts';
+import { type Kind, listNamed } from './named-nodes.ts';
 import {
   type BarrierOptions,
   type FanInOptions,
@@ -21,6 +23,8 @@ import {
 import { type Sequence, Sequences } from './sequence.ts';
 import type { BarrierStatus, LockStatus } from './types.ts';
 import { Waits } from './waits.ts';
+
+type ReadStatus<T> = (zookeeper: ZooKeeper, dir: string, deadline: Deadline) => Promise<T | undefined>;
 
 /** The barriers, fan-ins, locks and sequences of one connection. */
 export class Coordination {
@@ -67,11 +71,13 @@ export class Coordination {
   }
 
   listBarriers(options: ListNamesOptions = {}): Listing<BarrierStatus> {
-    return this.#list('barriers', options, barrierStatus);
+    return this.#list('barriers', options, (zookeeper, dir, deadline) =>
+      new BarrierStore(zookeeper, dir).status(deadline),
+    );
   }
 
   listLocks(options: ListNamesOptions = {}): Listing<LockStatus> {
-    return this.#list('locks', options, lockStatus);
+    return this.#list('locks', options, (zookeeper, dir, deadline) => new LockStore(zookeeper, dir).status(deadline));
   }
 
   listFanIns(options: ListNamesOptions = {}): Listing<FanInSummary> {
@@ -90,6 +96,6 @@ export class Coordination {
     const { after } = parseInput(listNamesOptionsSchema, options, 'listing option');
     const { zookeeper } = this.#waits.stores;
     const range = { kind, after, deadline: (): Deadline => this.#waits.deadline() };
-    return listing(() => listNamed(zookeeper, range, read));
+    return listing(() => listNamed(zookeeper, range, (dir) => read(zookeeper, dir, range.deadline())));
   }
 }

@@ -4,12 +4,12 @@ import { DAY_MS, HOUR_MS, MINUTE_MS } from '../core/limits.ts';
 export const LIMITS = {
   nameBytes: 256,
   shards: 64,
-  /** Of any parent. A fan-in takes two places in its shard, and the other recipes one. */
+  /** The children of any znode. A fan-in has two in its shard, and the other recipes one. */
   children: 4000,
   parties: 1000,
-  /** A list of parties, as JSON. */
+  /** The size of a list of parties, as JSON. */
   partiesBytes: 260_000,
-  /** Of a barrier: those that are running, and the few ended ones that are kept. */
+  /** The rounds of a barrier that are running, and the few ended ones that are kept. */
   rounds: 1000,
   lockWaiters: 2000,
   resultBytes: 8192,

@@ -4,14 +4,15 @@ import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
-import type { Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
+import type { Commit, Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, replace } from '../zookeeper/records.ts';
 import { LIMITS } from './limits.ts';
 
 /*
  * Each name has a directory, /<kind>/<shard>/<hash of the name>. That of a barrier, lock or fan-in holds a `state`
- * record and an instance node, which is named by a random id and has everything else below it. A name can be removed and
- * used again, which a version check cannot detect, so each change of the state also checks that its instance exists.
+ * record and an instance node, which is named by a random id and has everything else below it. A name can be removed
+ * and used again, which a version check cannot detect, so each change of the state also checks that its instance
+ * exists.
  */
 
 export type Kind = 'barriers' | 'locks' | 'sequences' | 'fan-ins';
@@ -29,6 +30,8 @@ export interface NamedNode<State extends NamedState> {
   version: number;
   changedAt: number;
 }
+
+type Answered = Exclude<Commit, { outcome: 'unknown' }>;
 
 export function hashOf(text: string): string {
   return createHash('sha256').update(text).digest().toString('base64url', 0, 16);
@@ -87,13 +90,21 @@ export function deleteNamed({ dir, instance, version }: NamedNode<NamedState>, p
   ];
 }
 
-/** Adds one to a counter that is a node's version. It needs no compare-and-set, so concurrent callers never conflict. */
+/** Adds one to a counter that is a node's version. It checks no version, so concurrent callers never conflict. */
 export function increment(path: string): Op {
   return { op: 'set', path };
 }
 
 export async function readCounter(zookeeper: ZooKeeper, path: string, deadline: Deadline): Promise<number> {
   return ((await zookeeper.stat(path, deadline))?.version ?? 0) >>> 0;
+}
+
+/** Sends a transaction again for as long as its reply is lost. A repeat of one that was applied must be harmless. */
+export async function commitUntilAnswered(zookeeper: ZooKeeper, ops: Op[], deadline: Deadline): Promise<Answered> {
+  for (;;) {
+    const commit = await zookeeper.commit(ops, deadline);
+    if (commit.outcome !== 'unknown') return commit;
+  }
 }
 
 export async function childPaths(zookeeper: ZooKeeper, parent: string, options: ReadOptions): Promise<string[]> {
@@ -109,13 +120,11 @@ async function shardsOf(zookeeper: ZooKeeper, kind: Kind, deadline: Deadline): P
   return (await childPaths(zookeeper, `/${kind}`, { ...deadline, fresh: true })).filter((path) => /\/\d+$/.test(path));
 }
 
-export type ReadStatus<T> = (zookeeper: ZooKeeper, dir: string, deadline: Deadline) => Promise<T | undefined>;
-
 /** Yields what `read` gives for each directory after that of the name `after`, in the order of their paths. */
 export async function* listNamed<T>(
   zookeeper: ZooKeeper,
   { kind, after, deadline }: { kind: Kind; after: string | undefined; deadline(): Deadline },
-  read: ReadStatus<T>,
+  read: (dir: string) => Promise<T | undefined>,
 ): AsyncGenerator<T> {
   const last = after === undefined ? '' : directoryOf(kind, after);
   for (const shard of await shardsOf(zookeeper, kind, deadline())) {
@@ -123,12 +132,12 @@ export async function* listNamed<T>(
     // A path with an "@" is not a directory, but the schedule node of a fan-in.
     const dirs = (await childPaths(zookeeper, shard, deadline())).filter((path) => path > last && !path.includes('@'));
     for (const chunk of chunks(dirs)) {
-      for (const item of await Promise.all(chunk.map((dir) => read(zookeeper, dir, deadline())))) if (item) yield item;
+      for (const item of await Promise.all(chunk.map(read))) if (item) yield item;
     }
   }
 }
 
-/** Yields the children of each shard. It starts at a random one, so that sweeps which run out of time still cover all. */
+/** Yields the children of each shard, from a random one on, so that sweeps that run out of time still cover all. */
 export async function* scanShards(
   zookeeper: ZooKeeper,
   kind: Kind,

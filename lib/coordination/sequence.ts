@@ -9,7 +9,7 @@ import type { Op, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
 import { directoryOf, prepareShard } from './named-nodes.ts';
 
-/** Versions are 32 bits wide, so a counter gives way to a new one after this many numbers. */
+/** Versions are 32 bits wide, so a counter is replaced after this many numbers. */
 export const NUMBERS_PER_COUNTER = 10_000;
 const CALLS_PER_WRITE = 1000;
 
@@ -25,7 +25,10 @@ export interface Sequence {
 /** Leaves a quadrillion numbers before the end of the safe integers, so that no one call can use a sequence up. */
 const nextOptionsSchema = z.lazy(() => z.strictObject({ above: z.int().min(0).max(8e15).default(0) }));
 
-/** The sequences of one connection, whose concurrent calls share a write. */
+/**
+ * The sequences of one connection, whose concurrent calls share a write.
+ * @internal
+ */
 export class Sequences {
   readonly #timeoutMs: number;
   readonly #draws: Coalescer<number, number>;
@@ -90,7 +93,7 @@ function createCounter(dir: string, base: number): Op[] {
   ];
 }
 
-/** Closes the counter first, so that its count stands still. Bases only rise, so no path is used twice. */
+/** Closes the counter first, so that its count cannot change. Bases only rise, so no path is used twice. */
 async function replaceCounter(
   zookeeper: ZooKeeper,
   { name, dir, base, above }: { name: string; dir: string; base: number; above: number },

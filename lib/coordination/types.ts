@@ -2,7 +2,7 @@ import type { WaitOptions } from './options.ts';
 
 /** One passage through a barrier, as one of its members sees it. */
 export interface Round {
-  /** From 1. */
+  /** Rounds are numbered from 1. */
   readonly number: number;
   readonly member: string;
   /** Aborted with `BARRIER_BROKEN` when a member is lost or the barrier is reset. */
@@ -52,7 +52,7 @@ export interface HeldLock {
   readonly fencingToken: number;
   /** Aborted with `LEASE_LOST` when the lock is lost. Releasing it does not abort the signal. */
   readonly signal: AbortSignal;
-  /** Harmless to repeat, and to call once the lock is lost. */
+  /** It is harmless to repeat, and to call once the lock is lost. */
   release(): Promise<void>;
 }
 

@@ -23,8 +23,9 @@ export interface Cancellation {
 }
 
 /**
- * A deadline that lasts as long as a session. Under it a write's outcome is unknown only if its connection was lost, and
- * ZooKeeper takes nothing more from that connection once the session has moved. So the next write settles the doubt.
+ * A deadline that lasts as long as a session. Under it a write's outcome is unknown only if its connection was lost,
+ * and ZooKeeper takes nothing more from that connection once the session has moved. So the next write settles the
+ * doubt.
  */
 export interface SessionDeadline extends Deadline {
   session: Session;
@@ -97,7 +98,8 @@ export class Waits {
 
   /**
    * Runs a wait for other processes. `run` must withdraw the caller once the wait is cancelled. If ZooKeeper is out of
-   * reach then, the caller gets an error while `run` goes on, and `undo` is called with anything that `run` still returns.
+   * reach then, the caller gets an error while `run` goes on, and `undo` is called with anything that `run` still
+   * returns.
    */
   async cancellable<T>(
     { what, timeoutMs, signal }: WaitOptions & { what: string },
@@ -132,7 +134,7 @@ export class Waits {
     }
   }
 
-  /** Runs `step` again after each outage or expiry. Once the caller is gone, it does so only while the session lives. */
+  /** Runs `step` again after each outage or expiry. Once the caller is gone, only a live session is tried again. */
   async acrossSessions<T>(callerGone: AbortSignal, step: (deadline: SessionDeadline) => Promise<T>): Promise<T> {
     let session: Session | undefined;
     for (;;) {

@@ -13,7 +13,8 @@ type Run<Item, Result> = (key: string, items: Item[], deadline: Deadline) => Pro
 
 /**
  * Lets concurrent calls with the same key share one trip to a store. Calls that come while a batch is running form the
- * next batch. None joins a batch that has begun, so unlike with a cache, each sees all that happened before it was made.
+ * next batch. None joins a batch that has begun, so unlike with a cache, each sees all that happened before it was
+ * made.
  */
 export class Coalescer<Item, Result> {
   readonly #waiting = new Map<string, Call<Item, Result>[]>();

@@ -1,8 +1,8 @@
 import { createQueue, deleteQueue, listQueues, watchQueues } from '../admin/queues.ts';
-import type { Barrier } from '../coordination/barrier/index.ts';
+import type { Barrier } from '../coordination/barrier.ts';
 import type { FanIn } from '../coordination/fan-in.ts';
 import type { Coordination } from '../coordination/index.ts';
-import type { Lock } from '../coordination/lock/index.ts';
+import type { Lock } from '../coordination/lock.ts';
 import type { BarrierOptions, FanInOptions, ListNamesOptions } from '../coordination/options.ts';
 import type { Sequence } from '../coordination/sequence.ts';
 import type { BarrierStatus, LockStatus } from '../coordination/types.ts';

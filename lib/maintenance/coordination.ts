@@ -1,9 +1,9 @@
-import { sweepBarrier } from '../coordination/barrier/sweep.ts';
+import { BarrierStore } from '../coordination/barrier-store.ts';
 import { type FanInQueues, fireIfDue } from '../coordination/fan-in.ts';
 import { deliverPending, expireRefusals, listPending } from '../coordination/fan-in-arrivals.ts';
 import { deleteFanIn, readFanIn, schedulePath } from '../coordination/fan-in-store.ts';
 import { KEEP_MS } from '../coordination/limits.ts';
-import { removeIfIdle } from '../coordination/lock/line.ts';
+import { LockStore } from '../coordination/lock-store.ts';
 import { chunks, scanShards } from '../coordination/named-nodes.ts';
 import { type Deadline, within } from '../core/deadline.ts';
 import { messageOf } from '../core/errors.ts';
@@ -50,10 +50,10 @@ export async function sweepCoordination(
     if (commit.outcome === 'committed') result.removedFanIns++;
   });
   await each(scanShards(zookeeper, 'barriers', step), async (dir, deadline) => {
-    if (await sweepBarrier(zookeeper, dir, now, deadline)) result.removedBarriers++;
+    if (await new BarrierStore(zookeeper, dir).sweep(now, deadline)) result.removedBarriers++;
   });
   await each(scanShards(zookeeper, 'locks', step), async (dir, deadline) => {
-    if (await removeIfIdle(zookeeper, dir, now - KEEP_MS.lock, deadline)) result.removedLocks++;
+    if (await new LockStore(zookeeper, dir).removeIfIdle(now - KEEP_MS.lock, deadline)) result.removedLocks++;
   });
   await expireRefusals(zookeeper, now, step());
 }

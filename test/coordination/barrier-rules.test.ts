@@ -1,25 +1,25 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import {
-  attendance,
+  callIdOf,
   keyOf,
   memberIn,
+  memberStates,
   neighbourOf,
+  nodeOf,
   type Roster,
-  seatOf,
-  ticketOf,
-} from '../../lib/coordination/barrier/rules.ts';
+} from '../../lib/coordination/barrier-rules.ts';
 
 const SEEDED = { seed: 4, numRuns: 200 };
 
-test('any name makes a short seat that is safe in a path and tells it from other names', () => {
+test('any name makes a short node that is safe in a path and tells it from other names', () => {
   const name = fc.string({ unit: 'binary', minLength: 1, maxLength: 64, size: 'max' });
   const property = fc.property(name, name, (one, other) => {
-    const seat = seatOf(one, 'ticket');
-    expect(seat).toMatch(/^[\w~-]{2,64}\.ticket$/);
-    expect(ticketOf(seat)).toBe('ticket');
-    expect(memberIn(seat)).toBe(Buffer.byteLength(one) <= 48 ? one : undefined);
-    expect(keyOf(seat) === keyOf(seatOf(other, 'x'))).toBe(one === other);
+    const node = nodeOf(one, 'callId');
+    expect(node).toMatch(/^[\w~-]{2,64}\.callId$/);
+    expect(callIdOf(node)).toBe('callId');
+    expect(memberIn(node)).toBe(Buffer.byteLength(one) <= 48 ? one : undefined);
+    expect(keyOf(node) === keyOf(nodeOf(other, 'x'))).toBe(one === other);
   });
   fc.assert(property, SEEDED);
 });
@@ -28,11 +28,11 @@ test('whoever has gone, each member that is left is watched by exactly one, and 
   const members = fc.array(fc.record({ present: fc.boolean(), done: fc.boolean() }), { minLength: 1 });
   const property = fc.property(members, (all) => {
     const roster: Roster = all.map((_, index) => [`m${index}`, 't']);
-    const seats = (key: 'present' | 'done') => all.flatMap((one, index) => (one[key] ? seatOf(`m${index}`, 't') : []));
-    const { ring, lost } = attendance(roster, [...seats('present'), seatOf('m0', 'twin')], seats('done'));
+    const nodes = (key: 'present' | 'done') => all.flatMap((one, index) => (one[key] ? nodeOf(`m${index}`, 't') : []));
+    const { nodes: inOrder, lost } = memberStates(roster, [...nodes('present'), nodeOf('m0', 'twin')], nodes('done'));
     expect(lost).toEqual(all.flatMap(({ present, done }, index) => (present || done ? [] : `m${index}`)));
-    const watched = seats('present').map((seat) => neighbourOf(seat, ring));
-    expect(watched.sort()).toEqual(seats('present').sort());
+    const watched = nodes('present').map((node) => neighbourOf(node, inOrder));
+    expect(watched.sort()).toEqual(nodes('present').sort());
   });
   fc.assert(property, SEEDED);
 });

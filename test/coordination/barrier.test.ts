@@ -232,7 +232,7 @@ test('a member that was let in but expired before it heard breaks the round, and
   expect(await entering).toMatchObject({ code: 'BARRIER_BROKEN', lost: ['a'] });
 });
 
-test('a member that expires after it is done breaks nothing, and leaves no gap in the ring', async () => {
+test('a member that expires after it is done breaks nothing, and leaves no member unwatched', async () => {
   const line = await testLine();
   const [second, third] = [await proxied(line), await proxied(line)];
   const entering = [];

@@ -44,7 +44,7 @@ export async function sweepAhead(line: Line, aheadMs: number) {
 
 export const zookeeperOf = (line: Line) => line.stores.zookeeper;
 
-/** Every znode of a name, its home among them. */
+/** Every znode of a name, including its directory. */
 export async function znodesOf(line: Line, kind: Kind, name: string) {
   const below = async (path: string): Promise<string[]> => {
     const children = await zookeeperOf(line).children(path, { fresh: true });

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { posix } from 'node:path';
 import { expect, test } from 'vitest';
 import { LIMITS } from '../../lib/coordination/limits.ts';
-import { CALLERS_PER_GENERATION, findTail } from '../../lib/coordination/lock/line.ts';
+import { CALLERS_PER_GENERATION, LockStore } from '../../lib/coordination/lock-store.ts';
 import { directoryOf } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
 import type { Op } from '../../lib/zookeeper/index.ts';
@@ -59,7 +59,7 @@ test('calls on one connection are served in call order without being awaited', a
   expect(await Promise.all(range(30).map(() => useOnce(line)))).toEqual(range(30).map((index) => index + 1));
 });
 
-test('a waiter that gives up leaves the line, and the one behind it keeps waiting', async () => {
+test('a waiter that gives up is withdrawn, and the one behind it keeps waiting', async () => {
   const line = await testLine();
   const held = await line.lock('l').acquire({ timeoutMs: 0 });
   const cancel = new AbortController();
@@ -114,7 +114,7 @@ test('a holder that is cut off is told before the next one gets a higher token',
   expect(await line.lock('l').status()).toMatchObject({ holder: { fencingToken: 2 }, totals: { expiries: 1 } });
 });
 
-test('a waiter whose session expires joins the line again by itself', async () => {
+test('a waiter whose session expires joins again by itself', async () => {
   const line = await testLine();
   const { faulty, proxy } = await proxied(line);
   const held = await line.lock('l').acquire();
@@ -135,7 +135,7 @@ test('a release that ZooKeeper misses is made as soon as it is back', async () =
   expect((await line.lock('l').acquire({ timeoutMs: 20_000 })).fencingToken).toBe(2);
 });
 
-test('a reset takes the lock from its holder and leaves the waiters in line', async () => {
+test('a reset takes the lock from its holder and keeps the waiters in order', async () => {
   const line = await testLine();
   expect(await line.lock('l').reset()).toBe(false);
   const held = await line.lock('l').acquire();
@@ -186,10 +186,13 @@ test('a creation that was overtaken by a whole life of the lock does not reuse i
   expect(await useOnce(faulty)).toBe(2);
 });
 
+const openGeneration = (line: Line) =>
+  new LockStore(zookeeperOf(line), directoryOf('locks', 'l')).openGeneration('l', {});
+
 /** Uses up the sequence numbers of the parent that callers join now, and gives its path. */
 async function wearOut(line: Line) {
   const zookeeper = zookeeperOf(line);
-  const { parent } = await findTail(zookeeper, 'l', {});
+  const { parent } = await openGeneration(line);
   const churn = range(1000).flatMap((): Op[] => [
     { op: 'create', path: `${parent}/x` },
     { op: 'delete', path: `${parent}/x` },
@@ -198,7 +201,7 @@ async function wearOut(line: Line) {
   return parent;
 }
 
-test('a line that never empties moves to a new parent, in order', async () => {
+test('a lock that always has a waiter moves to a new parent, in order', async () => {
   const line = await testLine();
   const zookeeper = zookeeperOf(line);
   const held = await line.lock('l').acquire();
@@ -236,7 +239,7 @@ test('idle locks give way in a full shard, and held ones do not', async () => {
 
 test('a caller too many is refused', async () => {
   const line = await testLine();
-  const { parent } = await findTail(zookeeperOf(line), 'l', {});
+  const { parent } = await openGeneration(line);
   const join: Op = { op: 'create', path: `${parent}/x-`, ephemeral: true, sequential: true };
   await zookeeperOf(line).commit(range(LIMITS.lockWaiters).map(() => join));
   await expect(line.lock('l').acquire()).rejects.toMatchObject({ code: 'OVERLOADED' });

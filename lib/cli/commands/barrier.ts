@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { Barrier } from '../../coordination/barrier/index.ts';
+import type { Barrier } from '../../coordination/barrier.ts';
 import type { BarrierStatus } from '../../coordination/types.ts';
 import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';

@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { Lock } from '../../coordination/lock/index.ts';
+import type { Lock } from '../../coordination/lock.ts';
 import type { LockStatus } from '../../coordination/types.ts';
 import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
