@@ -149,7 +149,7 @@ export async function deleteQueue(queue: QueueMetadata): Promise<void> {
     settings: { ...record.settings, target: undefined },
     deletedAt,
   });
-  await queue.update(tombstone, deadline, [{ op: 'delete', path: `${QUEUES}/${queue.name}` }]);
+  await queue.update(tombstone, deadline, [TOUCH_CATALOG, { op: 'delete', path: `${QUEUES}/${queue.name}` }]);
   // The queue is gone whatever happens now, and a second call would not find it.
   await clearQueue(queue.stores, queue.record).catch((error: unknown) => {
     queue.stores.logger.warn({ queue: queue.name, error: messageOf(error) }, 'A deletion was left to the sweeper');

@@ -25,7 +25,7 @@ import type { Summary } from '../storage/timers.ts';
 export const TRIAL_DEMAND = {
   batches: 1,
   size: 1,
-  suspects: 1,
+
   terms: () => ({ owner: '', deadline: 0, pulled: true }),
 };
 

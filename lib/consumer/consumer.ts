@@ -27,7 +27,8 @@ export class Consumer {
 
   /** Nothing is running, and no partition has anything to claim. */
   get idle(): boolean {
-    return this.#options.session.alive() && this.#loops.every((loop) => loop.tasks === 0 && loop.idle);
+    const { session, slots } = this.#options;
+    return session.alive() && !slots.hasAborted && this.#loops.every((loop) => loop.tasks === 0 && loop.idle);
   }
 
   /** Returns when the session is over, or when the receiver takes no more and all that it held is settled. */

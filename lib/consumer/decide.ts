@@ -32,8 +32,7 @@ export interface Woke extends Standing {
   type: 'woke';
   /** It has an outcome to store or a free slot to fill. */
   hasWork: boolean;
-  /** The queue's record has been written since the last turn, which is also how an operator asks for a pause. */
-  settingsChanged: boolean;
+
   /** An operator or a background task may have ended one of its leases. */
   reviewDue: boolean;
 }
@@ -44,11 +43,13 @@ export interface Stored extends Standing {
   /** How many slots it offered, and how many claims it got for them. */
   room: number;
   claims: number;
-  claimedSuspect: boolean;
+  claimedIsolated: boolean;
   /** The search stopped where there may have been more to claim. */
   more: boolean;
   /** The search has to wait for messages' groups to be fetched. */
   loading: boolean;
+  /** How much longer an operator's call has asked it to give way. */
+  suspendedMs: number;
   wrote: boolean;
   /** Some outcomes did not fit in the write. */
   outcomesLeft: boolean;
@@ -80,6 +81,15 @@ export interface Decision {
 
 export const INITIAL_STATE: ConsumerState = { conflicts: 0, busySince: undefined, backOffUntil: 0, idle: false };
 
+/**
+ * A due message must not be passed by a lower priority while it waits to be moved to its log. This gives the priority
+ * below which nothing may start. Only what was due by `since`, when the wait began, holds it up, so that a steady
+ * stream of delayed messages does not starve the lower priorities.
+ */
+export function lowestStartable(timers: { log: { priority: number }; nextDue: number }[], since: number): number {
+  return timers.reduce((lowest, { log, nextDue }) => (nextDue <= since ? Math.max(lowest, log.priority) : lowest), 0);
+}
+
 export function mayClaim({ backOffUntil }: ConsumerState, accepting: boolean, now: number): boolean {
   return accepting && now >= backOffUntil;
 }
@@ -106,7 +116,6 @@ export function decide(state: ConsumerState, event: ConsumerEvent, now: number):
 }
 
 function afterWaking(state: ConsumerState, event: Woke, now: number): Decision {
-  if (event.settingsChanged && state.conflicts > 0) return { state, pauseMs: TIMING.giveWayMs, wakeInMs: 0 };
   const wakeInMs = backOffLeft(state, now);
   if (event.hasWork) return { state, look: true, wakeInMs };
 
@@ -125,14 +134,15 @@ function afterStoring(state: ConsumerState, event: Stored, now: number): Decisio
   const { more, wrote, watching, accepting } = event;
   const full = event.claims === event.room;
   const searchAgain = !full && more && wrote;
-  const foundAll = !full && !searchAgain && !event.loading;
+  const foundAll = !full && !searchAgain && !event.loading && event.suspendedMs <= 0;
 
-  // A worker runs one suspect at a time, so it leaves the list to let those behind it notice the other suspects.
-  const leaves = (full && more) || event.claimedSuspect;
+  // A worker runs only some of the isolated suspects, so it leaves the list to let those behind it notice the rest.
+  const leaves = (full && more) || event.claimedIsolated;
   const joins = foundAll && event.waits && accepting && (leaves || !event.listed);
   const wakeInMs = Math.min(
     event.outcomesLeft || searchAgain ? 0 : backOffLeft(state, now),
     watching === 'none' ? Infinity : event.dueInMs + 1,
+    event.suspendedMs > 0 ? event.suspendedMs + 1 : Infinity,
     // Its own write has used up its watch on the ledger, and another look sets a new one.
     foundAll && wrote && watching === 'all' ? TIMING.courtesyMs : Infinity,
   );

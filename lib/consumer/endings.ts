@@ -83,7 +83,7 @@ export class Endings {
 
   /** The retries that should wait in the timers. Only a `none` queue has any, since elsewhere they keep their place. */
   deferrable({ backlogs }: Ledger, now: number): GroupBacklog[] {
-    if (this.#queue.settings.ordering !== 'none') return [];
+    if (this.#queue.settings.ordering !== 'none' || this.#queue.suspendedUntil > now) return [];
     const after = now + (backlogs.length > CROWDED_BACKLOGS ? IMMINENT_MS : LONG_RETRY_MS);
     return backlogs.filter((backlog) => backlog.state === 'ready' && backlog.retryAt > after);
   }

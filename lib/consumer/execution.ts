@@ -9,7 +9,8 @@ import { Delivery, type Reading } from '../storage/message-view.ts';
 import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
 import type { Endings } from './endings.ts';
 import { isAwaited } from './endings.ts';
-import type { HandlerAdapter, HandlerResult } from './handler.ts';
+import type { HandlerAdapter, HandlerCall, HandlerResult } from './handler.ts';
+import { handlerCalls } from './handler.ts';
 import type { PartitionConsumer } from './partition-consumer.ts';
 import type { ConsumerSession } from './session.ts';
 import { leaseLost } from './session.ts';
@@ -24,6 +25,8 @@ export interface WorkerParts {
   readonly reporter: WorkerReporter;
   readonly waits: boolean;
   accepting(): boolean;
+  /** Has every partition look for work, in whichever session the worker is by now. */
+  wake(): void;
   onHandled(tookMs: number): void;
   onIdle(): void;
   onError(error: unknown): void;
@@ -59,6 +62,9 @@ export class Execution implements Reading {
   #items: Item[][] = [];
   #controller: AbortController | undefined;
   #aborted: BucketlineError | undefined;
+  /** Set once its handler has been called. */
+  #call: HandlerCall | undefined;
+  #timesOutAt = Infinity;
   #interrupt: ((nothing: undefined) => void) | undefined;
 
   constructor(context: ExecutionContext, source: PartitionConsumer, claim: Claim) {
@@ -67,10 +73,15 @@ export class Execution implements Reading {
     this.claim = claim;
   }
 
+  get aborted(): boolean {
+    return this.#aborted !== undefined;
+  }
+
   /** Made when first asked for, since most handlers never do. */
   get signal(): AbortSignal {
-    // After a freeze, this is what notices that the session is over.
+    // After a freeze or a long computation no timer has fired yet, so this is what notices that time is up.
     this.#context.session.alive();
+    if (this.#call?.running && performance.now() > this.#timesOutAt) this.#timeOut();
     if (!this.#controller) {
       this.#controller = new AbortController();
       // Every message of a batch shares it.
@@ -83,6 +94,7 @@ export class Execution implements Reading {
   /** A `TIMEOUT` fails the messages. Any other reason hands them back. */
   abort(reason: BucketlineError): void {
     this.#aborted ??= reason;
+    if (this.#call?.running) this.#context.worker.slots.markAborted(this.claim, this.source.partition.index);
     this.#controller?.abort(this.#aborted);
     this.#interrupt?.(undefined);
   }
@@ -164,24 +176,36 @@ export class Execution implements Reading {
     });
   }
 
+  #timeOut(): void {
+    const { handlerTimeoutMs } = this.source.partition.queue.settings;
+    this.abort(new BucketlineError('TIMEOUT', `The handler took longer than ${handlerTimeoutMs} ms.`));
+  }
+
   async #handle(items: Item[]): Promise<void> {
     const { handlerTimeoutMs } = this.source.partition.queue.settings;
-    const timeOut = (): void => {
-      this.abort(new BucketlineError('TIMEOUT', `The handler took longer than ${handlerTimeoutMs} ms.`));
-    };
-    const timer = handlerTimeoutMs === undefined ? undefined : setTimeout(timeOut, handlerTimeoutMs);
+    const timer = handlerTimeoutMs === undefined ? undefined : setTimeout(() => this.#timeOut(), handlerTimeoutMs);
     const startedAt = performance.now();
-    const handling = this.#context.worker.handler.handle(items.map(({ message }) => message));
+    this.#timesOutAt = startedAt + (handlerTimeoutMs ?? Infinity);
+    const { worker } = this.#context;
+    const call = { worker, running: true };
+    this.#call = call;
+    const handling = handlerCalls.run(call, () => worker.handler.handle(items.map(({ message }) => message)));
     const results = await this.#unlessAborted(handling);
-    this.#context.worker.onHandled(performance.now() - startedAt);
+    worker.onHandled(performance.now() - startedAt);
     clearTimeout(timer);
 
     if (!results || this.#aborted) {
       if (this.#aborted?.code === 'TIMEOUT') for (const item of items) item.result = { error: this.#aborted };
-      const woundDown = new Promise((resolve) => setTimeout(resolve, TIMING.windDownMs).unref());
-      void Promise.race([handling, woundDown]).then(() => this.#context.freeSlot(this));
+      let grace: NodeJS.Timeout | undefined;
+      const graceOver = new Promise((resolve) => (grace = setTimeout(resolve, TIMING.abortGraceMs).unref()));
+      void Promise.race([handling, graceOver]).then(() => {
+        clearTimeout(grace);
+        call.running = false;
+        this.#context.freeSlot(this);
+      });
       return;
     }
+    call.running = false;
     const faults = items.filter(({ fault }) => fault).map(({ fault }) => fault as Error);
     items.forEach((item, index) => {
       item.result = fairResult(item, results[index] as HandlerResult, faults);
@@ -214,6 +238,13 @@ export class Execution implements Reading {
     const verdict = await this.source.report(outcome);
     if (verdict === 'refused') {
       this.abort(leaseLost());
+      const {
+        group,
+        priority,
+        offsets: [first = 0],
+      } = part;
+      const { lostLeases } = this.source.partition;
+      if (!this.#context.session.alive()) lostLeases.add({ owner: this.claim.owner, group, priority, first });
       if (this.started) for (const { message } of items) reporter.lost(message);
       return;
     }

@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import * as z from 'zod';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
@@ -11,6 +12,14 @@ export interface HandlerAdapter {
   /** One result for each message. It never throws. */
   handle(messages: Message[]): Promise<HandlerResult[]>;
 }
+
+export interface HandlerCall {
+  worker: object;
+  running: boolean;
+}
+
+/** Follows each handler through what it awaits. All workers share it, since Node pays for each one on every promise. */
+export const handlerCalls = new AsyncLocalStorage<HandlerCall>();
 
 const batchResultSchema = z.strictObject({ failed: z.array(z.string()) }).optional();
 

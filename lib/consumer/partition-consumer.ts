@@ -6,12 +6,12 @@ import { claim } from '../ledger/claim.ts';
 import type { Change, Ledger } from '../ledger/ledger.ts';
 import { beginChange, nextChange } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
-import type { Expiry, Outcome, Verdict } from '../ledger/settle.ts';
-import { expire, settle } from '../ledger/settle.ts';
+import type { Expiry, LostLease, Outcome, Verdict } from '../ledger/settle.ts';
+import { expire, pardon, settle } from '../ledger/settle.ts';
 import type { LedgerSnapshot } from '../ledger/store.ts';
 import { BackgroundTasks } from './background-tasks.ts';
 import type { ConsumerEvent, Decision } from './decide.ts';
-import { decide, INITIAL_STATE, mayClaim } from './decide.ts';
+import { decide, INITIAL_STATE, lowestStartable, mayClaim } from './decide.ts';
 import type { Endings } from './endings.ts';
 import type { PartitionSnapshot } from './partition-watcher.ts';
 import { PartitionWatcher } from './partition-watcher.ts';
@@ -24,7 +24,7 @@ export interface Receiver {
   /** Whether it takes new messages. Once it does not and nothing is running, the engine stops. */
   accepting(): boolean;
   /** What it wants for so many free slots, and the terms of the leases. */
-  demand(slots: number): Demand;
+  demand(slots: number, partition: number): Demand;
   /** Is called while the claim is being written. The task runs only if the write succeeds, and must free its slot. */
   taskFor(claim: Claim, source: PartitionConsumer): Task;
   /** Is shown each ledger in which someone else may have ended its leases. */
@@ -62,6 +62,9 @@ export class PartitionConsumer {
   readonly #background: BackgroundTasks;
   readonly #reports: { outcome: Outcome; resolve(verdict: Verdict): void }[] = [];
   #state = INITIAL_STATE;
+  /** Since when the lower priorities have waited for due messages of a higher one to be moved. */
+  #heldSince: number | undefined;
+  #turnStartedAt = 0;
   #phase: 'running' | 'closing' | 'over' = 'running';
 
   constructor(partition: Partition, endings: Endings, options: ConsumerOptions, onTurn: (claimed: boolean) => void) {
@@ -114,6 +117,7 @@ export class PartitionConsumer {
     const { session, slots } = this.#options;
     while (session.alive()) {
       this.#state = { ...this.#state, idle: false };
+      this.#turnStartedAt = performance.now();
       let claimed = false;
       try {
         claimed = await this.#turn();
@@ -123,6 +127,7 @@ export class PartitionConsumer {
         slots.served(this);
         if (this.#phase === 'closing' && !hasCode(error, 'UNAVAILABLE')) break;
       }
+      this.#noteSlowTurn();
       // While this partition is losing races, a second one that tried for the same slot would only lose more.
       if (this.#state.conflicts === 0) slots.offer();
       this.#onTurn(claimed);
@@ -140,15 +145,15 @@ export class PartitionConsumer {
   /** Gives whether it claimed anything. */
   async #turn(): Promise<boolean> {
     const { session, slots, receiver, waits } = this.#options;
-    const { queue } = this.partition;
+    const { queue, lostLeases } = this.partition;
     const watcher = this.#watcher;
     // An outcome is still worth storing after the consumer has stopped waiting for its handlers.
     const deadline = queue.deadline(this.#reports.length > 0 ? session.zookeeper.signal : session.signal);
 
+    if (this.#phase === 'running') await watcher.refreshSettings(deadline);
     const { look } = await this.#handle({
       type: 'woke',
-      settingsChanged: this.#phase === 'running' && (await watcher.refreshSettings(deadline)),
-      hasWork: this.#reports.length > 0 || this.#room() > 0,
+      hasWork: this.#reports.length + lostLeases.size > 0 || this.#room() > 0,
       reviewDue: watcher.invalidated,
       accepting: receiver.accepting(),
       listed: this.listed,
@@ -157,8 +162,15 @@ export class PartitionConsumer {
 
     const snapshot = await watcher.look(this.#reports.length > 0, deadline);
     if (snapshot.changedByOthers) receiver.review?.(this, snapshot.before.ledger);
+    this.#noteSlowTurn();
     const room = this.#room();
-    const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(snapshot, room);
+    const pardoned = [...lostLeases];
+    const suspendedMs = queue.suspendedUntil - snapshot.now;
+    const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(
+      snapshot,
+      pardoned,
+      suspendedMs > 0 ? 0 : room,
+    );
 
     const tasks = this.#reserve(claims);
     if (change.changed && !(await this.#store(snapshot, change, expiries, claims, tasks))) {
@@ -166,6 +178,7 @@ export class PartitionConsumer {
       return false;
     }
 
+    for (const lease of pardoned) lostLeases.delete(lease);
     if (room > 0) slots.served(this, !snapshot.alone && claims.length > 0);
     // This partition may have more work, so queue it for the next free slot.
     if (room > 0 && room === claims.length) slots.enqueue(this);
@@ -179,9 +192,10 @@ export class PartitionConsumer {
       type: 'stored',
       room,
       claims: claims.length,
-      claimedSuspect: claims.some(({ suspect }) => suspect),
+      claimedIsolated: claims.some(({ suspects }) => suspects && suspects.limit < Infinity),
       more,
       loading: loads.length > 0,
+      suspendedMs,
       wrote: change.changed,
       outcomesLeft: this.#reports.length > 0,
       dueInMs: Math.min(dueAt, nextChange(change.ledger, snapshot.now)) - snapshot.now,
@@ -207,6 +221,10 @@ export class PartitionConsumer {
     return decision;
   }
 
+  #noteSlowTurn(): void {
+    if (performance.now() - this.#turnStartedAt > TIMING.outageMs) this.#options.session.noteOutage();
+  }
+
   /** How many slots this partition may fill now. */
   #room(): number {
     const { slots, receiver } = this.#options;
@@ -217,21 +235,31 @@ export class PartitionConsumer {
 
   /** Settles this consumer's outcomes, ends the leases of those that are gone, and fills the room. */
   #applyRules(
-    { before, present, ends, now }: PartitionSnapshot,
+    { before, present, ends, timers, now }: PartitionSnapshot,
+    pardoned: LostLease[],
     room: number,
   ): Claimed & { change: Change; verdicts: Verdict[]; expiries: Expiry[] } {
     const { session, receiver } = this.#options;
     const { settings, record } = this.partition.queue;
     const moment = { now, random: Math.random, afterOutage: session.afterOutage };
     const isGone = (owner: string): boolean => owner !== session.workerId && present?.has(owner) === false;
-    const view: LogView = { ends, groupAt: (priority, offset) => this.partition.reader(priority).groupAt(offset) };
+    const lowest = lowestStartable(timers, this.#heldSince ?? now);
+    this.#heldSince = lowest > 0 ? (this.#heldSince ?? now) : undefined;
+    const view: LogView = {
+      ends,
+      lowest,
+      groupAt: (priority, offset) => this.partition.reader(priority).groupAt(offset),
+    };
     const outcomes = this.#reports.map(({ outcome }) => outcome);
 
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);
+    pardon(change, pardoned);
     const expiries = expire(change, isGone, settings, moment);
     const claimed =
-      room > 0 && !record.paused ? claim(change, receiver.demand(room), view, settings, now) : NOTHING_CLAIMED;
+      room > 0 && !record.paused
+        ? claim(change, receiver.demand(room, this.partition.index), view, settings, now)
+        : NOTHING_CLAIMED;
     return { ...claimed, change, verdicts, expiries };
   }
 
@@ -254,7 +282,10 @@ export class PartitionConsumer {
   ): Promise<boolean> {
     const { session, slots } = this.#options;
     let written: LedgerSnapshot | undefined;
-    const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries);
+    // Claims come highest priority first.
+    const lowest = claims.at(-1)?.parts.at(-1)?.priority;
+    const checks = lowest === undefined ? [] : snapshot.guardsAbove(lowest);
+    const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries, checks);
     // By then the write is on its way, and there is nothing else to do until it is answered.
     const preparing = setImmediate(() => {
       for (const task of tasks) task.prepare?.();

@@ -3,6 +3,7 @@ import type { Notifier } from '../core/notifier.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { LedgerSnapshot } from '../ledger/store.ts';
 import type { Log, Tail } from '../storage/log.ts';
+import type { Op, Stat } from '../zookeeper/index.ts';
 import { WatchedValue } from '../zookeeper/watched-value.ts';
 import type { Watching } from './decide.ts';
 import { IdleList } from './idle-list.ts';
@@ -21,6 +22,8 @@ export interface PartitionSnapshot {
   /** By priority, the offset that the next message will get. */
   ends: number[];
   timers: { log: Log; nextDue: number }[];
+  /** Refuses a claim at a priority if a higher one has got messages that `ends` does not show. */
+  guardsAbove(priority: number): Op[];
   /** The workers that are present. They are read only if another worker holds a lease. */
   present: ReadonlySet<string> | undefined;
 }
@@ -33,15 +36,18 @@ export class PartitionWatcher {
   readonly #notifier: Notifier;
   readonly #settings: WatchedValue<void>;
   readonly #ledger: WatchedValue<LedgerSnapshot>;
-  readonly #logs: WatchedValue<Log[]>;
+  readonly #logs: WatchedValue<[Stat | undefined, Log[]]>;
   readonly #workers: WatchedValue<Set<string>>;
   readonly #tails = new Map<Log, { tail: WatchedValue<Tail>; nextDue: WatchedValue<number> }>();
-  #settingsVersion: number;
+
   #ledgerVersion = -1;
   #written: (LedgerSnapshot & { at: number }) | undefined;
   /** The last read found that another consumer had written the ledger. */
   #shared = false;
   #ownerMissing = false;
+  /** The last write was refused, and had a guard on a log of higher priority. */
+  #guardRefused = false;
+  #guarded = false;
   /** A count, so that a call of `invalidate` during a look is not lost. */
   #invalidations = 0;
 
@@ -53,14 +59,19 @@ export class PartitionWatcher {
     this.#partition = partition;
     this.#workerId = session.workerId;
     this.#notifier = notifier;
-    this.#settingsVersion = queue.version;
+
     this.#settings = new WatchedValue(
       zookeeper,
       (options) => queue.reload(options),
       () => this.invalidate(),
     );
     this.#ledger = new WatchedValue(zookeeper, (options) => partition.ledger.read(options), soon);
-    this.#logs = new WatchedValue(zookeeper, (options) => partition.logs(options), this.#onLogChange);
+    this.#logs = new WatchedValue(
+      zookeeper,
+      ({ watch, ...deadline }) =>
+        Promise.all([zookeeper.stat(partition.paths.logs, deadline), partition.logs({ ...deadline, watch })]),
+      this.#onLogChange,
+    );
     this.#workers = new WatchedValue(
       zookeeper,
       async (options) => new Set(await zookeeper.children(queue.paths.workers, options)),
@@ -82,12 +93,9 @@ export class PartitionWatcher {
     this.#notifier.notify();
   }
 
-  /** Keeps the queue's settings current, and gives whether its record was written since the last call. */
-  async refreshSettings(deadline: Deadline): Promise<boolean> {
-    await this.#settings.get(true, deadline);
-    const before = this.#settingsVersion;
-    this.#settingsVersion = this.#partition.queue.version;
-    return this.#settingsVersion !== before;
+  /** Reads the queue's record again if it has been written. */
+  refreshSettings(deadline: Deadline): Promise<void> {
+    return this.#settings.get(true, deadline);
   }
 
   /** With `toWrite` it may trust the consumer's own last write, since the compare-and-set will tell if that is wrong. */
@@ -97,19 +105,8 @@ export class PartitionWatcher {
     await this.idleList.findPlace(deadline);
     const readAt = performance.now();
     const watch = this.watching !== 'none';
+    const { ends, timers, guardsAbove } = await this.#readLogs(watch, deadline);
 
-    const ends: number[] = [];
-    const timers: PartitionSnapshot['timers'] = [];
-    const lookAt = async (log: Log): Promise<void> => {
-      const watched = this.#watchedOf(log);
-      const [tail, nextDue] = await Promise.all([
-        watched.tail.get(watch, deadline),
-        watched.nextDue.get(watch, deadline),
-      ]);
-      ends[log.priority] = tail.end;
-      if (nextDue !== Infinity) timers.push({ log, nextDue });
-    };
-    await Promise.all((await this.#logs.get(watch, deadline)).map(lookAt));
     // The ledger is read last, so that it is as fresh as it can be when it is written.
     const before = await this.#readLedger(toWrite, deadline);
 
@@ -124,12 +121,23 @@ export class PartitionWatcher {
     // They are cleared only now, because a look that fails must not leave a lost lease unnoticed.
     this.#invalidations -= invalidations;
     const changedByOthers = this.#shared || invalidations > 0;
-    return { before, now, readAt, changedByOthers, alone: !this.#shared && !present, ends, timers, present };
+    return {
+      before,
+      now,
+      readAt,
+      changedByOthers,
+      alone: !this.#shared && !present,
+      ends,
+      timers,
+      guardsAbove,
+      present,
+    };
   }
 
   /** Takes the ledger that this consumer wrote, or nothing if the write was refused. */
   wrote(snapshot: LedgerSnapshot | undefined): void {
     this.#written = snapshot && { ...snapshot, at: performance.now() };
+    this.#guardRefused = !snapshot && this.#guarded;
     this.#ledger.close();
     if (snapshot) this.#ledgerVersion = snapshot.version;
     // The write may have been refused because a worker that seemed gone is present after all.
@@ -153,6 +161,41 @@ export class PartitionWatcher {
     if (this.idleList.second) this.#notifier.notifyIn(TIMING.courtesyMs);
     else this.#notifier.notify();
   };
+
+  /**
+   * What it knows of the logs may be behind, so a claim is guarded. A steady stream of higher priorities would refuse
+   * every such claim, so the next try does without: it reads the logs from the lowest up, and so sees each higher
+   * message that was stored before a lower one that it sees.
+   */
+  async #readLogs(
+    watch: boolean,
+    deadline: Deadline,
+  ): Promise<Pick<PartitionSnapshot, 'ends' | 'timers' | 'guardsAbove'>> {
+    const [folder, logs] = await this.#logs.get(watch, deadline);
+    const inOrder = this.#guardRefused;
+    const tails: Tail[] = [];
+    const timers: PartitionSnapshot['timers'] = [];
+    const read = async (log: Log): Promise<void> => {
+      const watched = this.#watchedOf(log);
+      const [tail, nextDue] = await Promise.all([
+        watched.tail.get(watch, deadline),
+        watched.nextDue.get(watch, deadline),
+      ]);
+      tails[log.priority] = tail;
+      if (nextDue !== Infinity) timers.push({ log, nextDue });
+    };
+    if (inOrder) for (const log of logs.toReversed()) await read(log);
+    else await Promise.all(logs.map(read));
+
+    [this.#guardRefused, this.#guarded] = [false, false];
+    const guardsAbove = (priority: number): Op[] => {
+      const higher = inOrder ? [] : logs.filter((log) => log.priority > priority);
+      this.#guarded = higher.length > 0;
+      const noNewLog: Op = { op: 'check', path: this.#partition.paths.logs, version: folder?.version };
+      return [noNewLog, ...higher.map((log) => log.endsAt(tails[log.priority] as Tail))];
+    };
+    return { ends: tails.map(({ end }) => end), timers, guardsAbove };
+  }
 
   async #readLedger(toWrite: boolean, deadline: Deadline): Promise<LedgerSnapshot> {
     const written = this.#written;

@@ -55,11 +55,12 @@ export async function writeAsConsumer(
   before: LedgerSnapshot,
   change: Change,
   expiries: Expiry[],
+  checks: Op[],
 ): Promise<LedgerSnapshot | undefined> {
   const { workerId } = session;
   const presence: Op[] = workerId === undefined ? [] : [{ op: 'check', path: presencePath(queue, workerId) }];
   const gone = new Set(expiries.flatMap(({ cause, owner }) => (cause === 'takeover' ? owner : [])));
-  const guards = [...presence, ...[...gone].flatMap((owner) => proveAbsent(queue, owner))];
+  const guards = [...presence, ...checks, ...[...gone].flatMap((owner) => proveAbsent(queue, owner))];
   const result = await ledger.write(before, change, guards, whileAlive(session.zookeeper)).catch((error: unknown) => {
     if (hasCode(error, 'OUTCOME_UNKNOWN')) session.end();
     throw error;

@@ -86,7 +86,7 @@ class LeaseRequest implements Receiver {
   /** The owner is a new secret for each lease, which is what makes the lease's name impossible to forge. */
   demand(batches: number): Demand {
     const deadline = this.#queue.clock.latest() + this.#options.leaseMs;
-    return { batches, size: 1, suspects: batches, terms: () => ({ owner: newId(), deadline, pulled: true }) };
+    return { batches, size: 1, terms: () => ({ owner: newId(), deadline, pulled: true }) };
   }
 
   taskFor(claim: Claim, source: PartitionConsumer): Task {

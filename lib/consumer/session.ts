@@ -16,7 +16,7 @@ export class ConsumerSession {
   readonly signal: AbortSignal;
   readonly #queue: QueueMetadata;
   readonly #controller = new AbortController();
-  readonly #outageUntil: number;
+  #outageUntil = 0;
   #ended = false;
 
   /** `afterOutage` says that the same worker has just lost a session. */
@@ -25,12 +25,16 @@ export class ConsumerSession {
     this.workerId = workerId;
     this.signal = this.#controller.signal;
     this.#queue = queue;
-    // The sessions that an outage ended are gone from the server within one timeout of its end.
-    this.#outageUntil = afterOutage ? performance.now() + 2 * zookeeper.timeoutMs : 0;
+    if (afterOutage) this.noteOutage();
     setMaxListeners(0, this.signal);
   }
 
-  /** While this holds, another worker that is absent has probably been cut off too, and has not died. */
+  /** Says that ZooKeeper has just been out of reach. Other consumers are back within a session's timeout, or gone. */
+  noteOutage(): void {
+    this.#outageUntil = performance.now() + this.zookeeper.timeoutMs;
+  }
+
+  /** While this holds, a lease that has run out costs its message no attempt. */
   get afterOutage(): boolean {
     return performance.now() < this.#outageUntil;
   }

@@ -1,4 +1,5 @@
-import type { Claim } from '../ledger/claim.ts';
+import type { Claim, Demand, Suspects } from '../ledger/claim.ts';
+import { together } from '../ledger/claim.ts';
 import { TIMING } from './timing.ts';
 
 interface Taker {
@@ -7,10 +8,12 @@ interface Taker {
 
 /** A consumer's concurrency, shared among its partitions. They take turns, so that none of them starves. */
 export class Slots {
-  /** A suspect is claimed or running. A worker never runs two together, so its next death shows which one kills. */
-  hasSuspect = false;
   readonly concurrency: number;
   #free: number;
+  /** The claims with suspects. */
+  readonly #suspects = new Set<Claim>();
+  /** The claims whose handlers were aborted and have not ended, with their partitions. */
+  readonly #aborted = new Map<Claim, number>();
   /** The takers that found no slot, longest waiting first. */
   readonly #waiting = new Set<Taker>();
   #sliceEndsAt = performance.now() + TIMING.sliceMs;
@@ -44,14 +47,32 @@ export class Slots {
     this.#waiting.add(taker);
   }
 
-  take({ suspect }: Claim): void {
+  take(claim: Claim): void {
     this.#free--;
-    if (suspect) this.hasSuspect = true;
+    if (claim.suspects) this.#suspects.add(claim);
   }
 
-  give({ suspect }: Claim): void {
+  give(claim: Claim): void {
     this.#free++;
-    if (suspect) this.hasSuspect = false;
+    if (claim.suspects) this.#suspects.delete(claim);
+    if (this.hasAborted) this.#aborted.delete(claim);
+  }
+
+  /** Keeps a claim's groups from this consumer until its slot is given back. */
+  markAborted(claim: Claim, partition: number): void {
+    this.#aborted.set(claim, partition);
+  }
+
+  get hasAborted(): boolean {
+    return this.#aborted.size > 0;
+  }
+
+  /** What the claims that hold slots forbid in a partition. */
+  restrictions(partition: number): Pick<Demand, 'suspects' | 'busyGroups'> {
+    let suspects: Suspects | undefined;
+    for (const claim of this.#suspects) suspects = together(suspects, claim.suspects as Suspects);
+    const aborted = [...this.#aborted].flatMap(([{ parts }, index]) => (index === partition ? parts : []));
+    return { suspects, busyGroups: aborted.map(({ group }) => group) };
   }
 
   /** Offers the free slots to the taker that has waited longest. */

@@ -19,8 +19,6 @@ export const TIMING = {
   quickTryMs: 3,
   /** The longest pause after a lost race. Any longer would keep finished messages from being acknowledged. */
   maxConflictPauseMs: 400,
-  /** When an operator's write keeps losing, it asks the consumers to pause. This is enough for a few round trips. */
-  giveWayMs: 150,
 
   // Sharing slots among partitions
 
@@ -35,6 +33,8 @@ export const TIMING = {
   backOffMs: 1000,
   /** A worker that could not get a session or report to a fan-in tries again after this. */
   retryMs: 500,
+  /** A turn that took this long has met an outage, which may have kept other consumers from reporting in time. */
+  outageMs: 1000,
 
   // Handlers
 
@@ -42,8 +42,10 @@ export const TIMING = {
   deadlineGraceMs: 2000,
   /** Of a lease with a deadline, this much is kept for storing the outcome. */
   reportMs: 750,
-  /** An aborted handler keeps its slot this long. One that ignores its signal must not stop the worker for good. */
-  windDownMs: 1000,
+  /** An aborted handler keeps its slot and its groups this long at most, so that one that hangs does not stop them. */
+  abortGraceMs: 30_000,
+  /** A worker that nobody listens to warns of failures at most this often. */
+  warnEveryMs: 60_000,
 
   // Drains
 

@@ -1,12 +1,15 @@
 import type { EventEmitter } from 'node:events';
 import type { Logger } from '../core/logger.ts';
+import { silent } from '../core/logger.ts';
 import type { Message, WorkerEvents } from '../core/types.ts';
+import { TIMING } from './timing.ts';
 
 /** Tells a worker's logger and listeners what has become of its messages. */
 export class WorkerReporter {
   readonly #queue: string;
   readonly #logger: Logger;
   readonly #events: EventEmitter<WorkerEvents>;
+  readonly #warnedAt = { failed: -Infinity, error: -Infinity };
 
   constructor(queue: string, logger: Logger, events: EventEmitter<WorkerEvents>) {
     this.#queue = queue;
@@ -22,6 +25,10 @@ export class WorkerReporter {
     // The error's text is left out, because a parser's message may quote the body.
     const fields = { queue: this.#queue, messageId: message.id, attempt: message.attempt, exhausted };
     this.#logger[exhausted ? 'error' : 'warn'](fields, 'A message failed');
+    this.#warnIfUnheard(
+      'failed',
+      `Message ${message.id} failed in attempt ${message.attempt}. "bucketline why ${this.#queue}" shows its error.`,
+    );
     tell(() => this.#events.emit('failed', message, error, exhausted));
   }
 
@@ -34,6 +41,18 @@ export class WorkerReporter {
   error(error: Error, couldNotStart: boolean): void {
     this.#logger.error({ queue: this.#queue, error: error.message }, 'A worker met an error');
     if (couldNotStart || this.#events.listenerCount('error') > 0) tell(() => this.#events.emit('error', error));
+    else this.#warnIfUnheard('error', error.message);
+  }
+
+  #warnIfUnheard(event: 'failed' | 'error', text: string): void {
+    const now = performance.now();
+    if (this.#logger !== silent || this.#events.listenerCount(event) > 0) return;
+    if (now - this.#warnedAt[event] < TIMING.warnEveryMs) return;
+    this.#warnedAt[event] = now;
+    process.emitWarning(`Queue "${this.#queue}": ${text}`, {
+      type: 'BucketlineWarning',
+      detail: `To hear of each one, listen for the worker's "${event}" event, or give connect() a logger.`,
+    });
   }
 }
 

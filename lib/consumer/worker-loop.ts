@@ -10,6 +10,7 @@ import type { Stores } from '../storage/stores.ts';
 import type { ConsumedQueue } from './consumer.ts';
 import type { WorkerParts } from './execution.ts';
 import type { HandlerAdapter } from './handler.ts';
+import { handlerCalls } from './handler.ts';
 import { appear } from './presence.ts';
 import { ConsumerSession } from './session.ts';
 import { Slots } from './slots.ts';
@@ -72,6 +73,12 @@ export class WorkerLoop implements WorkerParts {
     return this.#session?.consumer.idle ?? true;
   }
 
+  /** Whether the caller is one of this worker's running handlers, which would wait for itself if it waited for `done`. */
+  get calledByHandler(): boolean {
+    const call = handlerCalls.getStore();
+    return call?.worker === this && call.running;
+  }
+
   /** Lets running handlers finish, within the options' limits, and hands back the rest. */
   async stop({ timeoutMs, signal }: StopOptions = {}): Promise<void> {
     this.#stopping.abort();
@@ -89,6 +96,10 @@ export class WorkerLoop implements WorkerParts {
     const { signal } = this.#stopping;
     if (!signal.aborted && this.consumed && this.#drain?.hasTime(this.consumed.queue) === false) void this.stop();
     return !signal.aborted;
+  }
+
+  wake(): void {
+    this.#session?.consumer.wake();
   }
 
   onHandled(tookMs: number): void {

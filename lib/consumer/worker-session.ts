@@ -59,14 +59,14 @@ export class WorkerSession implements Receiver {
     return this.#worker.accepting();
   }
 
-  demand(batches: number): Demand {
+  demand(batches: number, partition: number): Demand {
     const { settings, clock } = this.#queue;
     const { handler, slots } = this.#worker;
     const deadline = settings.handlerTimeoutMs
       ? clock.latest() + settings.handlerTimeoutMs + TIMING.deadlineGraceMs
       : 0;
     const terms = { owner: this.#context.session.workerId as string, deadline, pulled: false };
-    return { batches, size: handler.maxMessages, suspects: slots.hasSuspect ? 0 : 1, terms: () => terms };
+    return { batches, size: handler.maxMessages, ...slots.restrictions(partition), terms: () => terms };
   }
 
   taskFor(claim: Claim, source: PartitionConsumer): Task {
@@ -103,12 +103,10 @@ export class WorkerSession implements Receiver {
     return execution.run();
   }
 
-  #freeSlot({ claim, source }: Execution): void {
-    const { slots } = this.#worker;
-    slots.give(claim);
-    // After the session's end the slot belongs to the next session. After a suspect, any partition may have another.
-    if (!this.#context.session.alive()) slots.offer();
-    else if (claim.suspect) this.consumer.wake();
+  #freeSlot({ claim, source, aborted }: Execution): void {
+    this.#worker.slots.give(claim);
+    // An aborted handler may have outlived its session, and a suspect holds up the isolated ones of any partition.
+    if (aborted || claim.suspects || !this.#context.session.alive()) this.#worker.wake();
     else source.wake();
   }
 }

@@ -1,4 +1,4 @@
-import { setTimeout as delay } from 'node:timers/promises';
+import { onAbort } from './abort.ts';
 
 /**
  * How long a call to a store may take. Past the deadline it fails with `UNAVAILABLE`; once the signal is aborted it
@@ -23,5 +23,10 @@ export function timeLeft(deadline: Deadline): number {
 
 /** Resolves after `ms`, or as soon as the signal is aborted. */
 export async function sleep(ms: number, signal?: AbortSignal): Promise<void> {
-  await delay(ms, undefined, { signal }).catch(() => {});
+  let wake = (): void => {};
+  const woken = new Promise<void>((resolve) => (wake = resolve));
+  const timer = setTimeout(wake, ms);
+  using _ = onAbort(signal, wake);
+  await woken;
+  clearTimeout(timer);
 }

@@ -1,8 +1,8 @@
 import { crc32 } from 'node:zlib';
 import { BucketlineError } from './errors.ts';
 
-/** The version of everything stored: the root znode, each record and each S3 object. */
-export const FORMAT = 1;
+/** The version of everything that is written. Format 2 only adds to format 1, so the same decoders read both. */
+export const FORMAT = 2;
 
 const PREFIX_BYTES = 5;
 
@@ -25,7 +25,7 @@ export function unframe(bytes: Buffer, what: string): Buffer {
     );
   }
   const content = bytes.subarray(PREFIX_BYTES);
-  if (format !== FORMAT || bytes.length <= PREFIX_BYTES || bytes.readUInt32BE(1) !== crc32(content)) {
+  if (format === 0 || bytes.length <= PREFIX_BYTES || bytes.readUInt32BE(1) !== crc32(content)) {
     throw new BucketlineError('CORRUPT_PAYLOAD', `${what} is damaged: its checksum does not match.`);
   }
   return content;

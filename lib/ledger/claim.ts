@@ -21,15 +21,29 @@ export interface Demand {
   /** Handler calls, and messages for each. */
   batches: number;
   size: number;
-  /** How many of the batches may be a suspect. */
-  suspects: number;
+  /** The suspects that it is running already. */
+  suspects?: Suspects;
+  /** Groups that it must not get, because a handler that it has aborted is still running them. */
+  busyGroups?: string[];
   terms(): Pick<Lease, 'owner' | 'deadline' | 'pulled'>;
+}
+
+/** So many suspects. While they run, their consumer starts an isolated one only if that makes no more than `limit`. */
+export interface Suspects {
+  count: number;
+  limit: number;
+}
+
+export function together(a: Suspects | undefined, b: Suspects): Suspects {
+  return a ? { count: a.count + b.count, limit: Math.min(a.limit, b.limit) } : b;
 }
 
 /** What is known of the logs. */
 export interface LogView {
   /** By priority, the offset that the next message will get. */
   ends: number[];
+  /** Nothing below this priority may start, because it has due messages that have not joined its log yet. */
+  lowest?: number;
   /** Asked only in a `group` queue. `null` if the group can no longer be learnt, `undefined` if it is not loaded. */
   groupAt(priority: number, offset: number): string | null | undefined;
 }
@@ -53,7 +67,7 @@ export interface Claim {
   owner: string;
   token: number;
   deadline: number;
-  suspect: boolean;
+  suspects: Suspects | undefined;
   parts: Part[];
 }
 
@@ -72,7 +86,7 @@ const LOADS_PER_CHANGE = 8;
 /** Leases what may run now: highest priority first, and within one the backlog that reaches furthest back. */
 export function claim(change: Change, demand: Demand, view: LogView, policy: Policy, now: number): Claimed {
   const search = new Search(change, demand, view, policy, now);
-  for (let priority = PRIORITIES - 1; priority >= 0; priority--) {
+  for (let priority = PRIORITIES - 1; priority >= (view.lowest ?? 0); priority--) {
     search.amongBacklogs(priority);
     // A group's unseen message of a higher priority must not be passed by a lower one.
     if (!search.atFrontier(priority)) break;
@@ -98,7 +112,7 @@ class Search {
   readonly #ordering: Policy['ordering'];
   readonly #now: number;
   readonly #backlogs: Map<string, GroupBacklog>;
-  /** For each group, the priority whose turn it is: its highest that backlogs, or none while it is leased. */
+  /** For each group, the priority whose turn it is: its highest with a backlog, or none while it is leased. */
   readonly #turns = new Map<string, number>();
   #active: number;
   #scanned = 0;
@@ -113,7 +127,12 @@ class Search {
     this.#now = now;
     this.#backlogs = new Map(ordering === 'none' ? [] : backlogs.map((backlog) => [backlogName(backlog), backlog]));
     this.#active = backlogs.filter(isActive).length;
+    for (const group of demand.busyGroups ?? []) this.#turns.set(group, Infinity);
     for (const backlog of backlogs) this.#noteTurn(backlog);
+    // Suspects that are not isolated go first, or a death would never show which of the two kinds had caused it.
+    for (const backlog of backlogs) {
+      if (backlog.suspects > 0 && backlog.diedAmong === 0 && this.#mayRun(backlog)) this.#builder.expect(backlog);
+    }
   }
 
   amongBacklogs(priority: number): void {
@@ -230,11 +249,12 @@ class ClaimBuilder {
   /** Leases made here that reach the end of their backlog, and so can take the group's next message too. */
   readonly #growing = new Map<GroupBacklog, { batch: Batch; part: Part }>();
   #filling: Batch | undefined;
-  #suspects = 0;
+  #suspects: Suspects | undefined;
 
   constructor(ledger: Ledger, demand: Demand, now: number) {
     this.#ledger = ledger;
     this.#demand = demand;
+    this.#suspects = demand.suspects;
     this.#now = now;
   }
 
@@ -243,16 +263,21 @@ class ClaimBuilder {
     return this.#filling?.room || (this.claims.length < this.#demand.batches ? this.#demand.size : 0);
   }
 
-  /** A suspect has a batch to itself. */
+  /** Counts a backlog's suspects as if they were leased already. */
+  expect({ suspects: count }: GroupBacklog): void {
+    this.#suspects = together(this.#suspects, { count, limit: Infinity });
+  }
+
+  /** How many of a backlog's first messages may be leased. */
   roomFor(backlog: GroupBacklog): number {
-    if (backlog.suspects === 0) return this.room;
-    return this.#suspects < this.#demand.suspects && this.claims.length < this.#demand.batches ? 1 : 0;
+    if (backlog.diedAmong === 0) return this.room;
+    const { count, limit } = together(this.#suspects, { count: 0, limit: limitOf(backlog) });
+    return Math.max(0, Math.min(this.room, backlog.suspects, limit - count));
   }
 
   /** `offsets` are the backlog's first messages, and no more than `roomFor` allows. */
   lease(backlog: GroupBacklog, offsets: number[]): void {
-    const suspect = backlog.suspects > 0;
-    const batch = suspect || !this.#filling?.room ? this.#open(suspect) : this.#filling;
+    const batch = this.#filling?.room ? this.#filling : this.#open();
     const last = offsets.at(-1) ?? backlog.first;
     backlog.attempts++;
     backlog.retryAt = 0;
@@ -269,7 +294,13 @@ class ClaimBuilder {
     const part = { group: backlog.group, priority: backlog.priority, offsets, attempt: backlog.attempts };
     batch.claim.parts.push(part);
     batch.room -= offsets.length;
-    if (last === backlog.last && !backlog.gap && batch.room > 0) this.#growing.set(backlog, { batch, part });
+    if (backlog.suspects > 0) {
+      const suspects = { count: offsets.length, limit: limitOf(backlog) };
+      batch.claim.suspects = together(batch.claim.suspects, suspects);
+      if (backlog.diedAmong > 0) this.#suspects = together(this.#suspects, suspects);
+    }
+    const growable = last === backlog.last && !backlog.gap && backlog.suspects === 0;
+    if (growable && batch.room > 0) this.#growing.set(backlog, { batch, part });
   }
 
   /** Adds the group's next message to a lease that was just made. Gives whether it could. */
@@ -283,13 +314,16 @@ class ClaimBuilder {
     return true;
   }
 
-  #open(suspect: boolean): Batch {
+  #open(): Batch {
     const terms = this.#demand.terms();
-    const claim = { owner: terms.owner, deadline: terms.deadline, token: ++this.#ledger.token, suspect, parts: [] };
-    const batch = { claim, terms, room: suspect ? 1 : this.#demand.size };
+    const { owner, deadline } = terms;
+    const claim = { owner, deadline, token: ++this.#ledger.token, suspects: undefined, parts: [] };
     this.claims.push(claim);
-    if (suspect) this.#suspects++;
-    else this.#filling = batch;
-    return batch;
+    this.#filling = { claim, terms, room: this.#demand.size };
+    return this.#filling;
   }
+}
+
+function limitOf({ diedAmong }: GroupBacklog): number {
+  return diedAmong === 0 ? Infinity : Math.ceil(diedAmong / 2);
 }

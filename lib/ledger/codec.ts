@@ -1,5 +1,5 @@
 import { frame, unframe } from '../core/record.ts';
-import { type GroupBacklog, type Ledger, newBacklog, PRIORITIES } from './ledger.ts';
+import { emptyLedger, type GroupBacklog, type Ledger, newBacklog, PRIORITIES } from './ledger.ts';
 
 // The ledger is rewritten with every claim and may hold thousands of backlogs, so it is packed: numbers as varints, and
 // what a waiting backlog does not need left out. Offsets are stored as distances, which grow with the backlog, not with age.
@@ -11,10 +11,12 @@ const FAILED = 1 << 3;
 const LEASED = 1 << 4;
 const PULLED = 1 << 5;
 const GAPPED = 1 << 6;
+const ISOLATED = 1 << 7;
+const PROGRESS = ['failedAttempts', 'finishedAt', 'setbacks', 'firstSetbackAt', 'lastSetbackAt'] as const;
 /** More than any backlog takes, or the ledger's own fields. */
 const MAX_PART_BYTES = 192;
 
-export function encodeLedger({ token, finished, frontiers, backlogs }: Ledger): Buffer {
+export function encodeLedger({ token, finished, progress, frontiers, backlogs }: Ledger): Buffer {
   const bytes = Buffer.allocUnsafe((backlogs.length + 1) * MAX_PART_BYTES);
   let at = 0;
   const numbers = (...values: number[]): void => {
@@ -35,12 +37,14 @@ export function encodeLedger({ token, finished, frontiers, backlogs }: Ledger): 
     text(backlog.group);
     numbers((frontiers[backlog.priority] ?? 0) - first, backlog.last - first, backlog.count);
     if (flags & TRIED) numbers(backlog.attempts, backlog.excused, backlog.suspects, backlog.retryAt);
+    if (flags & ISOLATED) numbers(backlog.diedAmong);
     if (gap) numbers(gap.from - first, gap.to - gap.from);
     if (!lease) continue;
     numbers(lease.owner.length);
     text(lease.owner);
     numbers(token - lease.token, lease.count, lease.last - first, lease.since, lease.deadline);
   }
+  numbers(...PROGRESS.map((name) => progress[name]));
   return frame(bytes.subarray(0, at));
 }
 
@@ -72,6 +76,7 @@ export function decodeLedger(framed: Buffer, what: string): Ledger {
     backlog.failed = (flags & FAILED) !== 0;
     if (flags & TRIED)
       [backlog.attempts, backlog.excused, backlog.suspects, backlog.retryAt] = [number(), number(), number(), number()];
+    if (flags & ISOLATED) backlog.diedAmong = number();
     if (flags & GAPPED) {
       const from = backlog.first + number();
       backlog.gap = { from, to: from + number() };
@@ -89,16 +94,20 @@ export function decodeLedger(framed: Buffer, what: string): Ledger {
     }
     backlogs.push(backlog);
   }
-  return { token, finished, frontiers, backlogs };
+  // A ledger of format 1 ends here.
+  const { progress } = emptyLedger();
+  if (at < bytes.length) for (const name of PROGRESS) progress[name] = number();
+  return { token, finished, progress, frontiers, backlogs };
 }
 
-function flagsOf({ state, attempts, excused, suspects, retryAt, failed, lease, gap }: GroupBacklog): number {
+function flagsOf({ state, attempts, excused, suspects, diedAmong, retryAt, failed, lease, gap }: GroupBacklog): number {
   return (
     STATES.indexOf(state) |
     (attempts + excused + suspects + retryAt > 0 ? TRIED : 0) |
     (failed ? FAILED : 0) |
     (lease ? LEASED : 0) |
     (lease?.pulled ? PULLED : 0) |
-    (gap ? GAPPED : 0)
+    (gap ? GAPPED : 0) |
+    (diedAmong > 0 ? ISOLATED : 0)
   );
 }

@@ -1,5 +1,5 @@
 import { backlogName, type Change, frontierOf, type GroupBacklog, isSolo } from './ledger.ts';
-import { dropFinished, pass, startOver } from './settle.ts';
+import { dropFinished, pass, setSuspects, startOver } from './settle.ts';
 
 // What operators, and the retiring of failed messages, do to a ledger.
 
@@ -33,13 +33,6 @@ export function retryNow(change: Change, backlog: GroupBacklog, now: number): bo
   return true;
 }
 
-/** Ends a lease, at no cost to its messages. */
-export function release(change: Change, backlog: GroupBacklog): void {
-  backlog.lease = undefined;
-  backlog.excused++;
-  change.changed = true;
-}
-
 export function extend(change: Change, backlog: GroupBacklog, deadline: number): void {
   backlog.lease = backlog.lease && { ...backlog.lease, deadline };
   change.changed = true;
@@ -58,7 +51,7 @@ export function purge(change: Change, ends: number[]): number {
     purged += Math.max(0, backlog.count - (backlog.lease?.count ?? 0));
     if (!backlog.lease) continue;
     [backlog.last, backlog.count] = [backlog.lease.last, backlog.lease.count];
-    backlog.suspects = Math.min(backlog.suspects, backlog.count);
+    setSuspects(backlog, Math.min(backlog.suspects, backlog.count));
     // The group's next message will stretch the backlog over the purged ones, which must not come back with it.
     const gap = { from: backlog.last + 1, to: frontierOf(ledger, backlog.priority) };
     backlog.gap = isSolo(backlog) || gap.from >= gap.to ? undefined : gap;

@@ -33,8 +33,10 @@ export interface GroupBacklog {
   /** How often the head was handed out, and how many of those times do not count against it. */
   attempts: number;
   excused: number;
-  /** This many of the first messages were held by a worker that died, and run one at a time. */
+  /** This many of the first messages were held by a worker that died. */
   suspects: number;
+  /** 0 until they are held at a second death. From then on, how many suspects shared the last one. */
+  diedAmong: number;
   /** When the head may be handed out again. For an exhausted one, when any worker may retire it. */
   retryAt: number;
   /** The head's last error is stored under `failures/`. */
@@ -44,11 +46,23 @@ export interface GroupBacklog {
   gap: { from: number; to: number } | undefined;
 }
 
+/** Whether a partition is getting anywhere. Only monitoring and `why` read it. */
+export interface Progress {
+  failedAttempts: number;
+  /** When a message was last finished, or 0. */
+  finishedAt: number;
+  /** How many times since then a lease has ended with nothing finished, and the first and last of those times. */
+  setbacks: number;
+  firstSetbackAt: number;
+  lastSetbackAt: number;
+}
+
 /** Who holds what in a partition, and what is finished. */
 export interface Ledger {
   /** The last fencing token given out. */
   token: number;
   finished: number;
+  progress: Progress;
   /** For each priority: every message before this offset is finished or belongs to a backlog. */
   frontiers: number[];
   backlogs: GroupBacklog[];
@@ -59,7 +73,7 @@ export interface Failure extends FailureText {
   id?: string;
 }
 
-export type Policy = Pick<Settings, 'ordering' | 'partitions' | 'maxAttempts' | 'retryDelayMs' | 'maxRetryDelayMs'>;
+export type Policy = Pick<Settings, 'ordering' | 'maxAttempts' | 'retryDelayMs' | 'maxRetryDelayMs'>;
 
 /** A ledger being changed, with what must be stored beside it. The rules write to it, and never to the original. */
 export interface Change {
@@ -73,11 +87,18 @@ export interface Change {
 export const STRICT_GROUP = '';
 
 export function emptyLedger(): Ledger {
-  return { token: 0, finished: 0, frontiers: new Array<number>(PRIORITIES).fill(0), backlogs: [] };
+  const progress = { failedAttempts: 0, finishedAt: 0, setbacks: 0, firstSetbackAt: 0, lastSetbackAt: 0 };
+  return { token: 0, finished: 0, progress, frontiers: new Array<number>(PRIORITIES).fill(0), backlogs: [] };
 }
 
-export function beginChange({ token, finished, frontiers, backlogs }: Ledger): Change {
-  const ledger = { token, finished, frontiers: [...frontiers], backlogs: backlogs.map((backlog) => ({ ...backlog })) };
+export function beginChange({ token, finished, progress, frontiers, backlogs }: Ledger): Change {
+  const ledger = {
+    token,
+    finished,
+    progress: { ...progress },
+    frontiers: [...frontiers],
+    backlogs: backlogs.map((backlog) => ({ ...backlog })),
+  };
   return { ledger, changed: false, failures: new Map() };
 }
 
@@ -92,6 +113,7 @@ export function newBacklog(group: string, priority: number, offset: number): Gro
     attempts: 0,
     excused: 0,
     suspects: 0,
+    diedAmong: 0,
     retryAt: 0,
     failed: false,
     lease: undefined,

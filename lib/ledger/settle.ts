@@ -6,9 +6,12 @@ import { backlogName, type Change, type Failure, type GroupBacklog, type Policy 
 
 /** With the ledger at its bound, this many failures still fit in the transaction. The rest wait for the next. */
 export const FAILURES_PER_CHANGE = 50;
-const FAILURE_CHARS_PER_CHANGE = 12_000;
+export const FAILURE_CHARS_PER_CHANGE = 12_000;
 /** How long the worker that saw a message exhausted has to retire it, before any other may. */
 const RETIRE_WITHIN_MS = 2000;
+/** Hand-backs and takeovers that are closer together than this count as one setback, as when a worker stops. */
+const SETBACK_GAP_MS = 1000;
+
 const RAN_OUT = 'The lease ran out before the message was finished.';
 const DIED = 'Its worker died or lost its session.';
 
@@ -37,8 +40,13 @@ export interface Moment {
   now: number;
   /** From 0 to 1, for jitter. */
   random(): number;
-  /** ZooKeeper was lately out of reach, so an owner that is gone has probably not died. */
+  /** ZooKeeper was lately out of reach, so the owner of a lease that has run out may have been unable to report. */
   afterOutage?: boolean;
+}
+
+/** A lease whose worker lost its session and lived on. `first` is the offset of its first message. */
+export interface LostLease extends Pick<GroupBacklog, 'group' | 'priority' | 'first'> {
+  owner: string;
 }
 
 export interface Expiry {
@@ -81,19 +89,30 @@ export function expire(change: Change, isGone: (owner: string) => boolean, polic
       held.push(backlog);
       dead.set(lease.owner, held);
     } else if (lease.deadline > 0 && lease.deadline <= moment.now && roomForFailures(change) > 0) {
-      fail(change, backlog, { error: RAN_OUT, retryAfterMs: 0 }, policy, moment);
+      if (moment.afterOutage) excuse(change, backlog);
+      else fail(change, backlog, { error: RAN_OUT, retryAfterMs: 0 }, policy, moment);
       expiries.push({ owner: lease.owner, cause: 'timeout' });
     }
   }
   // All of one owner's leases go together, so that none looks as if it had run alone.
   for (const [owner, held] of [...dead].slice(0, roomForFailures(change))) {
-    const onlyLease = policy.partitions === 1 && held.length === 1;
-    for (const backlog of held) {
-      takeOver(change, backlog, onlyLease, policy, moment);
-      expiries.push({ owner, cause: 'takeover' });
-    }
+    takeOver(change, held, policy, moment);
+    for (const _ of held) expiries.push({ owner, cause: 'takeover' });
   }
   return expiries;
+}
+
+/** Hands lost leases back, and clears their messages of suspicion if another worker has taken them over already. */
+export function pardon(change: Change, lost: LostLease[]): void {
+  if (lost.length === 0) return;
+  const backlogs = new Map(change.ledger.backlogs.map((backlog) => [backlogName(backlog), backlog]));
+  for (const lease of lost) {
+    const backlog = backlogs.get(backlogName(lease));
+    if (backlog?.first !== lease.first) continue;
+    if (backlog.lease?.owner === lease.owner) excuse(change, backlog);
+    change.changed ||= backlog.suspects > 0;
+    setSuspects(backlog, 0);
+  }
 }
 
 /** Moves a backlog past `count` messages that are finished or have gone elsewhere. `dropFinished` must follow. */
@@ -104,9 +123,21 @@ export function pass(change: Change, backlog: GroupBacklog, next: number, count:
   if (backlog.gap && next >= backlog.gap.from) [backlog.first, backlog.gap] = [backlog.gap.to, undefined];
   // The count serves only `stats`. It is `last` that says when the backlog is over.
   backlog.count = Math.max(1, backlog.count - count);
-  backlog.suspects = Math.max(0, backlog.suspects - count);
+  setSuspects(backlog, Math.max(0, backlog.suspects - count));
   backlog.failed = false;
   startOver(backlog);
+}
+
+export function setSuspects(backlog: GroupBacklog, suspects: number): void {
+  backlog.suspects = suspects;
+  if (suspects === 0) backlog.diedAmong = 0;
+}
+
+/** Ends a lease at no cost to its messages. */
+export function excuse(change: Change, backlog: GroupBacklog): void {
+  backlog.lease = undefined;
+  backlog.excused++;
+  change.changed = true;
 }
 
 export function startOver(backlog: GroupBacklog): void {
@@ -151,27 +182,45 @@ function settleLease(change: Change, backlog: GroupBacklog, outcome: Outcome, po
   backlog.lease = undefined;
   if (finished > 0) {
     change.ledger.finished += finished;
+    Object.assign(change.ledger.progress, { finishedAt: moment.now, setbacks: 0, firstSetbackAt: 0, lastSetbackAt: 0 });
     pass(change, backlog, next, finished);
     // The claim charged only the head, so a later message of a batch is charged now that it is the one that failed.
     if (failure) backlog.attempts = 1;
   } else if (!failure) {
     backlog.attempts--;
+    noteSetback(change, moment.now, SETBACK_GAP_MS);
   }
   if (!failure) return;
   // Its worker lived to report it, so it is not what kills workers.
-  if (backlog.suspects === 1) backlog.suspects = 0;
+  if (backlog.suspects === 1) setSuspects(backlog, 0);
   fail(change, backlog, failure, policy, moment);
 }
 
-/** A death is charged only to a message that ran alone or was already a suspect, never to its neighbours. */
-function takeOver(change: Change, backlog: GroupBacklog, onlyLease: boolean, policy: Policy, moment: Moment): void {
-  const held = backlog.lease?.count ?? 1;
-  const charged = backlog.suspects > 0 || (onlyLease && held === 1 && !moment.afterOutage);
-  backlog.suspects = Math.max(backlog.suspects, held);
-  backlog.lease = undefined;
-  change.changed = true;
-  if (charged) fail(change, backlog, { error: DIED, retryAfterMs: 0 }, policy, moment);
-  else backlog.excused++;
+/**
+ * Ends the leases of a worker that is gone. Its messages become suspects, and run again as before. Those that were
+ * suspects already are isolated: a worker runs only half as many of them at once, and so on with each death. A message
+ * is charged once it has been the only suspect at two deaths running.
+ */
+function takeOver(change: Change, held: GroupBacklog[], policy: Policy, moment: Moment): void {
+  const suspects = held.reduce((sum, { suspects, lease }) => sum + (suspects > 0 ? (lease?.count ?? 0) : 0), 0);
+  noteSetback(change, moment.now, SETBACK_GAP_MS);
+  // A message that dies for the second time may have caused the earlier death too, which was put down to another.
+  if (held.some((backlog) => backlog.suspects > 0 && backlog.diedAmong === 0)) {
+    for (const other of change.ledger.backlogs) if (other.diedAmong === 1) other.diedAmong = 2;
+  }
+  for (const backlog of held) {
+    const charged = suspects === 1 && backlog.diedAmong === 1;
+    if (backlog.suspects > 0) backlog.diedAmong = suspects;
+    backlog.suspects = Math.max(backlog.suspects, backlog.lease?.count ?? 0);
+    if (charged) fail(change, backlog, { error: DIED }, policy, moment);
+    else excuse(change, backlog);
+  }
+}
+
+function noteSetback({ ledger: { progress } }: Change, now: number, gapMs: number): void {
+  if (now === progress.finishedAt || Math.abs(now - progress.lastSetbackAt) < gapMs) return;
+  if (progress.setbacks++ === 0) progress.firstSetbackAt = now;
+  progress.lastSetbackAt = now;
 }
 
 function fail(
@@ -183,6 +232,8 @@ function fail(
 ): void {
   const charged = (failure.earlierAttempts ?? 0) + backlog.attempts - backlog.excused;
   backlog.lease = undefined;
+  change.ledger.progress.failedAttempts++;
+  noteSetback(change, moment.now, 1);
   recordFailure(change, backlog, failure);
   if (failure.permanent || charged >= policy.maxAttempts) {
     backlog.state = 'exhausted';

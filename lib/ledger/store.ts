@@ -10,8 +10,8 @@ import { replace, retryOnConflict, versionAfterReplace } from '../zookeeper/reco
 import { decodeLedger, encodeLedger } from './codec.ts';
 import { backlogName, beginChange, type Change, type Failure, type GroupBacklog, type Ledger } from './ledger.ts';
 
-/** After this many lost races, a change asks the workers to stand back for a moment. */
-const CONFLICTS_BEFORE_NOTIFYING = 12;
+/** A change that has lost races for this long suspends the queue: from afar, it would never beat a busy worker. */
+const SUSPEND_AFTER_MS = 500;
 
 export interface LedgerSnapshot {
   ledger: Ledger;
@@ -82,7 +82,6 @@ export class LedgerStore {
   /** Reads, edits and writes until it wins. `edit` may add ops that commit with the ledger: a `CONFLICT` if they cannot. */
   change<T>(deadline: Deadline, edit: (change: Change, ops: Op[]) => T | Promise<T>): Promise<T> {
     const queue = this.#queue;
-    let losses = 0;
     const attempt = async (): Promise<{ result: T } | undefined> => {
       const before = await this.read(deadline);
       const change = beginChange(before.ledger);
@@ -90,15 +89,20 @@ export class LedgerStore {
       const result = await edit(change, ops);
       const written = change.changed ? await this.write(before, change, ops, deadline) : before;
       if ('ledger' in written) return { result };
-      if (ops.includes(written.op)) {
-        throw new BucketlineError('CONFLICT', `Another process changed queue ${quote(queue.name)} first. Try again.`);
-      }
-      // A caller far from ZooKeeper would never beat a busy worker that is close to it.
-      if (++losses % CONFLICTS_BEFORE_NOTIFYING === 0) await queue.notifyWorkers(deadline);
-      return undefined;
+      if (!ops.includes(written.op)) return undefined;
+      throw new BucketlineError('CONFLICT', `Another process changed queue ${quote(queue.name)} first. Try again.`);
+    };
+    const what = `change queue ${quote(queue.name)}`;
+    const run = (): Promise<{ result: T }> => {
+      const suspendAt = performance.now() + SUSPEND_AFTER_MS;
+      return retryOnConflict(what, deadline, () =>
+        performance.now() < suspendAt
+          ? attempt()
+          : queue.whileSuspended(() => retryOnConflict(what, deadline, attempt)),
+      );
     };
     // Changes from one process would only race each other.
-    const done = this.#changing.then(() => retryOnConflict(`change queue ${quote(queue.name)}`, deadline, attempt));
+    const done = this.#changing.then(run);
     this.#changing = done.catch(() => {});
     return done.then(({ result }) => result);
   }

@@ -118,12 +118,12 @@ export class Line {
   /**
    * Stops its workers, lets enqueues that have begun finish and gives up its locks and barriers, after which the
    * process can exit. Handlers still running after `timeoutMs`, by default that of the connection, are aborted and
-   * their messages handed back.
+   * their messages handed back. Inside a handler it resolves at once, and the rest follows when that has ended.
    */
   async close(options: StopOptions = {}): Promise<void> {
     const { timeoutMs = this.#stores.timeoutMs, signal } = parseInput(stopOptionsSchema, options, 'close option');
     this.#closing ??= this.#close({ timeoutMs, signal });
-    return this.#closing;
+    if (!this.#workers.calledByHandler) await this.#closing;
   }
 
   async #close(options: StopOptions): Promise<void> {

@@ -48,6 +48,10 @@ export class WorkerRegistry {
     return result;
   }
 
+  get calledByHandler(): boolean {
+    return [...this.#workers].some((worker) => worker.calledByHandler);
+  }
+
   async close(options: StopOptions): Promise<void> {
     this.#closed.abort();
     await Promise.all([...this.#workers].map((worker) => worker.stop(options)));

@@ -1,3 +1,4 @@
+import { dirname } from 'node:path/posix';
 import type { Deadline } from '../core/deadline.ts';
 import { encodeRecord } from '../core/record.ts';
 import type { Op, ReadOptions, Stat, ZooKeeper } from '../zookeeper/index.ts';
@@ -89,6 +90,11 @@ export class Log {
     }
   }
 
+  /** Refused if anything has been appended since the tail was read. */
+  endsAt({ bucket, entries }: Tail): Op {
+    return { op: 'check', path: `${this.path}/${bucket}/open`, version: entries };
+  }
+
   /** Makes the log on its first use. */
   async ensure(deadline: Deadline): Promise<void> {
     if (this.#head) return;
@@ -97,7 +103,12 @@ export class Log {
       const name = firstBucket(await this.queue.now(deadline));
       const pointers = { open: name, first: name, cleaned: name, unfinished: name, unfolded: name };
       const head: Head = { ...pointers, offset: 0, buckets: 1, unfoldedEntries: 0 };
-      const ops: Op[] = [{ op: 'create', path: this.path }, createRecord(`${this.path}/head`, head)];
+      // The parent's version lets a transaction check that no log has been added.
+      const ops: Op[] = [
+        { op: 'set', path: dirname(this.path) },
+        { op: 'create', path: this.path },
+        createRecord(`${this.path}/head`, head),
+      ];
       const commit = await this.#zookeeper.commit(
         [...ops, ...this.#opening(name, 0), ...this.timers.creation()],
         deadline,

@@ -6,7 +6,7 @@ import type { Settings } from '../core/settings.ts';
 import type { Settled } from '../zookeeper/commit-markers.ts';
 import type { Clock, CommitOptions, Op, ReadOptions } from '../zookeeper/index.ts';
 import { readRecord, retryOnConflict, type Versioned } from '../zookeeper/records.ts';
-import { QUEUES, type QueuePaths, queuePaths, queuePrefix } from './layout.ts';
+import { newId, QUEUES, type QueuePaths, queuePaths, queuePrefix } from './layout.ts';
 import type { Stores } from './stores.ts';
 
 /**
@@ -20,6 +20,8 @@ export interface QueueRecord {
   createdAt: number;
   settings: Settings;
   paused: boolean;
+  /** For each call that has asked the consumers to stand back, until when. */
+  suspensions?: Record<string, number>;
   /** Makes the record a tombstone, which lets the sweeper delete what the queue stored. */
   deletedAt?: number;
 }
@@ -134,21 +136,48 @@ export class QueueMetadata {
     return commit;
   }
 
-  /** Makes every worker stand back for a moment, and then read its ledgers again. */
+  /** Makes every worker read its ledgers again. */
   async notifyWorkers(deadline: Deadline): Promise<void> {
-    await this.update((record) => record, deadline);
+    await this.update((record) => record, deadline, []);
   }
 
-  async update(change: (record: QueueRecord) => QueueRecord, deadline: Deadline, ops: Op[] = []): Promise<void> {
+  /** Until this time nothing is handed out, and no retry leaves a ledger. */
+  get suspendedUntil(): number {
+    const { suspensions } = this.record;
+    return suspensions ? Math.max(0, ...Object.values(suspensions)) : 0;
+  }
+
+  /** Runs `work` with the consumers standing back. If this process dies, they go on after one call's timeout. */
+  async whileSuspended<T>(work: () => Promise<T>): Promise<T> {
+    const id = newId();
+    const { timeoutMs } = this.stores;
+    const suspendFor = (ms: number): Promise<void> => {
+      const change = (record: QueueRecord): QueueRecord => {
+        const now = this.clock.latest();
+        const live = Object.entries({ ...record.suspensions, [id]: now + ms }).filter(([, until]) => until > now);
+        return { ...record, suspensions: live.length > 0 ? Object.fromEntries(live) : undefined };
+      };
+      return this.update(change, this.deadline(), []);
+    };
+    let renewing = suspendFor(timeoutMs);
+    await renewing;
+    const timer = setInterval(() => (renewing = suspendFor(timeoutMs).catch(() => {})), timeoutMs / 2);
+    try {
+      return await work();
+    } finally {
+      clearInterval(timer);
+      // The work is done whatever happens here, and the suspension runs out by itself.
+      await renewing.then(() => suspendFor(0)).catch(() => {});
+    }
+  }
+
+  async update(change: (record: QueueRecord) => QueueRecord, deadline: Deadline, ops = [TOUCH_CATALOG]): Promise<void> {
     await retryOnConflict(`update queue ${quote(this.name)}`, deadline, async () => {
       await this.reload(deadline);
       const { value: before, version } = this.#record;
       const value = change(before);
       const set: Op = { op: 'set', path: this.paths.record, version, data: encodeRecord(value) };
-      const commit = await this.stores.markers.commit(
-        value === before ? [set] : [set, TOUCH_CATALOG, ...ops],
-        deadline,
-      );
+      const commit = await this.stores.markers.commit([set, ...ops], deadline);
       if (commit.outcome === 'refused') return undefined;
       if (version >= this.version) this.#record = { value, version: version + 1 };
       this.deleted = value.deletedAt !== undefined;

@@ -128,7 +128,7 @@ test('nothing is put where it could not be deleted', async () => {
 test('a wrong password, a newer format and a shortened session are each named', async () => {
   const [closed, newer] = await Promise.all([testLine({ zookeeperAuth: 'app:right-one' }), testLine()]);
   await Promise.all([closed.createQueue('q'), newer.createQueue('q')]);
-  await newer.stores.zookeeper.commit([{ op: 'set', path: '/', data: Buffer.from([2, 0, 0, 0, 0, 0]) }]);
+  await newer.stores.zookeeper.commit([{ op: 'set', path: '/', data: Buffer.from([3, 0, 0, 0, 0, 0]) }]);
   const [wrong, format, session] = await Promise.all([
     doctor({ root: closed.root, zookeeperAuth: 'app:wrong-one' }),
     doctor({ root: newer.root }),

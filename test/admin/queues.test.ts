@@ -110,13 +110,13 @@ test.each([/^\/$/, /^\/data\/\w+$/, /\/head$/, /\/e-\d+$/])(
     const { zookeeper } = line.stores;
     const { path } = (await znodes(line, '/')).find(({ path }) => pattern.test(path));
     const { data } = await zookeeper.get(path);
-    expect(data[0]).toBe(1);
-    await zookeeper.commit([{ op: 'set', path, data: data.fill(2, 0, 1) }]);
+    expect(data[0]).toBe(2);
+    await zookeeper.commit([{ op: 'set', path, data: data.fill(3, 0, 1) }]);
     const peek = async () => {
       const older = await connect({ root: line.root });
       await listed(older.queue('q').peek()).finally(() => older.close());
     };
-    const message = expect.stringMatching(/format 2, and this release reads format 1/);
+    const message = expect.stringMatching(/format 3, and this release reads format 2/);
     await expect(peek()).rejects.toMatchObject({ code: 'UNSUPPORTED_FORMAT', message });
   },
 );

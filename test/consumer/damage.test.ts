@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { describe, expect, test } from 'vitest';
 import { LIMITS } from '../../lib/core/limits.ts';
 import { PermanentError } from '../../lib/index.ts';
@@ -86,4 +87,31 @@ test('a large body that S3 will not serve costs no message of its batch an attem
   far.s3.fail(403, { match: /objects/ });
   await expect(drained(far.queue, 10)).rejects.toMatchObject({ code: 'UNAUTHORIZED' });
   expect(await queue.peek()).toMatchObject([{ attempts: 0 }, { attempts: 0 }]);
+});
+
+test.each(['changed', 'deleted'])(
+  'a listener that reads the body of a %s segment gets CORRUPT_PAYLOAD',
+  async (how) => {
+    const { queue, payloads, segmentKey, elsewhere } = await testQueue();
+    await fill(queue, ['abc']);
+    const key = await segmentKey(0);
+    const bytes = (await payloads.get(key)) as Buffer;
+    await (how === 'changed' ? payloads.put(key, bytes.fill('x', bytes.length - 1)) : payloads.delete([key]));
+    const [message] = await once(
+      (await elsewhere()).consume(() => {}),
+      'failed',
+    );
+    for (const reader of ['bytes', 'text', 'json', 'stream']) {
+      await expect(message[reader]()).rejects.toMatchObject({ code: 'CORRUPT_PAYLOAD' });
+    }
+  },
+);
+
+test('a damaged large body fails its message even if the handler catches the error', async () => {
+  const { queue, stored, payloads } = await testQueue();
+  await fill(queue, [large('a')]);
+  const message = await stored.partitions[0]?.reader(0).readOne(0, {});
+  await payloads.put(objectKey(stored, message?.header.object as string), Buffer.from(large('b')));
+  await queue.drain(({ text }) => text().catch(() => {}));
+  expect(await queue.blocked()).toMatchObject([CORRUPT]);
 });

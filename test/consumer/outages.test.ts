@@ -143,3 +143,46 @@ test.each(['/ledger', '/workers'])(
     expect(held?.signal.reason).toMatchObject({ code: 'LEASE_LOST' });
   },
 );
+
+test.each([
+  ['its own worker', 1],
+  ['a worker that saw none of them', 2],
+])('outages during long jobs cost no attempt and no concurrency, when %s takes over', async (_, workers) => {
+  const { queue, proxied } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  await fill(queue, numbered(4));
+  const sides = await Promise.all(numbered(workers).map(() => proxied({ sessionTimeoutMs: 1500 })));
+  const running = sides.map(() => 0);
+  for (const [index, side] of sides.entries()) {
+    const handler = async (message: Message) => {
+      running[index]++;
+      await aborted(message);
+      running[index]--;
+    };
+    side.queue.consume(handler, { concurrency: 4 }).on('error', () => {});
+    await until(() => running[0] === 4);
+  }
+  for (let outage = 0; outage < 4; outage++) {
+    const cut = await until(() => sides[running.indexOf(4)]);
+    cut.zookeeper.down();
+    await until(() => running[sides.indexOf(cut)] === 0 && running.includes(4) === workers > 1);
+    cut.zookeeper.up();
+    const { lostLeases } = (await cut.line.queues.current('jobs')).partitions[0];
+    await until(() => !lostLeases?.size && running.includes(4));
+  }
+  expect(await queue.stats()).toMatchObject({ inFlight: 4, dead: 0 });
+});
+
+test('a lease that runs out while ZooKeeper is away costs no attempt', async () => {
+  const { queue, proxied, idle } = await testQueue({ maxAttempts: 1 });
+  await fill(queue, ['a']);
+  const [{ leaseExpiresAt }] = await queue.lease({ leaseMs: 4000 });
+  const far = await proxied();
+  const { seen, handler } = recorder();
+  far.queue.consume(handler).on('error', () => {});
+  await idle(1);
+  far.zookeeper.down();
+  await until(() => Date.now() > Number(leaseExpiresAt) + 100);
+  far.zookeeper.up();
+  await until(async () => seen.length + (await queue.stats()).blockedGroups);
+  expect(seen).toEqual(['a/2']);
+});

@@ -2,7 +2,7 @@ import { expect, test } from 'vitest';
 import type { Message } from '../../lib/index.ts';
 import { until } from '../harness/line.ts';
 import { SESSION_MS, workerProcess } from '../harness/worker-process.ts';
-import { fill, gate, numbered, settled, testQueue } from './fixture.ts';
+import { aborted, fill, gate, numbered, settled, testQueue } from './fixture.ts';
 
 test('four processes racing on a new queue never run a message twice or two at once, and then exit', async () => {
   const { line, queue } = await testQueue();
@@ -66,14 +66,44 @@ test('a message that kills its process uses up its own attempts, and none of its
   const { line, queue } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   const [, poison] = await fill(queue, ['slow1', 'kill', 'slow2']);
   const options = { root: line.root, queue: 'jobs', concurrency: 3 };
-  const workers = await Promise.all(numbered(2).map(() => workerProcess(options)));
-  for (const worker of workers) {
+  const workers = [];
+  do {
+    const worker = await workerProcess(options);
+    workers.push(worker);
     worker.go();
     expect(await worker.ended).toEqual([null, 'SIGKILL']);
-  }
+    // This takes the dead worker's leases over, and leases nothing.
+    await queue.pause();
+    await until(async () => (await queue.lease()) && (await queue.stats()).inFlight === 0);
+    await queue.resume();
+  } while ((await queue.peek()).some(({ id, state }) => id === poison && state === 'waiting'));
+  expect(workers.length).toBeLessThanOrEqual(5);
   const rest: string[] = [];
   queue.consume(async ({ text }) => rest.push(await text()));
   await settled(queue);
   expect(await queue.deadLetters()).toMatchObject([{ id: poison, error: expect.stringContaining('died') }]);
-  expect([...workers.flatMap(({ seen }) => seen('end').map(({ body }) => body)), ...rest]).toEqual(['slow1', 'slow2']);
+  expect([...workers.flatMap(({ seen }) => seen('end').map(({ body }) => body)), ...rest].sort()).toEqual([
+    'slow1',
+    'slow2',
+  ]);
+});
+
+test('after a worker is killed, all its groups go on at once beside a long job', async () => {
+  const { line, queue } = await testQueue({ ordering: 'group', maxAttempts: 1 });
+  await queue.enqueueBatch(numbered(24).map((n) => ({ body: `hold${n}`, group: String(Number(n) % 8) })));
+  const worker = await workerProcess({ root: line.root, queue: 'jobs', concurrency: 8 });
+  worker.go();
+  await until(() => worker.seen('start').length === 8);
+  worker.child.kill('SIGKILL');
+
+  let running = 0;
+  const together = gate();
+  queue.consume(
+    async (message) => {
+      if (++running === 8) together.open();
+      await ((await message.text()) === 'hold0' ? aborted(message) : together.opened);
+    },
+    { concurrency: 8 },
+  );
+  await settled(queue, { waiting: 2, inFlight: 1 });
 });

@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { expect, test } from 'vitest';
-import { until } from '../harness/line.ts';
+import { testLine, until } from '../harness/line.ts';
 import { aborted, drained, fill, gate, HOUR_MS, numbered, settled, testQueue } from './fixture.ts';
 
 test('stop() lets a running handler finish, and starts no other', async () => {
@@ -115,4 +115,60 @@ test('deleting a queue stops its workers, busy or idle, and its long polls', asy
   await line.deleteQueue('jobs');
   expect(await Promise.all([...errors, polling])).toMatchObject(new Array(5).fill([{ code: 'NOT_FOUND' }]));
   await Promise.all(workers.map(({ done }) => done));
+});
+
+test.each(['stop', 'close', 'stop from a timer'])(
+  '%s, awaited in a handler, finishes its message and stops',
+  async (how) => {
+    const { line, queue, elsewhere, ephemerals } = await testQueue();
+    await fill(queue, ['a', 'b']);
+    const own = await testLine({ root: line.root });
+    const worker = own.queue('jobs').consume(async (message) => {
+      await message.text();
+      if (how === 'stop from a timer') await new Promise((resolve) => setTimeout(() => worker.stop().then(resolve)));
+      else await (how === 'stop' ? worker.stop() : own.close());
+    });
+    await worker.done;
+    expect(await ephemerals()).toEqual([]);
+    expect(await drained(await elsewhere())).toEqual(['b']);
+  },
+);
+
+test("a handler that stops another worker waits for that one's handlers", async () => {
+  const { queue } = await testQueue({ ordering: 'none' });
+  await fill(queue, ['a']);
+  const [finish, asked] = [gate(), gate()];
+  const events: string[] = [];
+  const other = queue.consume(() => finish.opened.then(() => events.push('finished')));
+  await settled(queue, { inFlight: 1 });
+  await fill(queue, ['b']);
+  queue.consume(async () => {
+    asked.open();
+    await other.stop();
+    events.push('stopped');
+  });
+  await asked.opened;
+  await settled(queue, { inFlight: 2 });
+  finish.open();
+  await settled(queue);
+  expect(events).toEqual(['finished', 'stopped']);
+});
+
+test('any number of calls may share a signal without a warning', async () => {
+  const { line, queue, idle } = await testQueue();
+  const warnings: Error[] = [];
+  const note = (warning: Error) => void warnings.push(warning);
+  process.on('warning', note);
+  const stop = new AbortController();
+  const { signal } = stop;
+  const calls = numbered(12).flatMap(() => [
+    queue.drain(() => {}, { signal, idleMs: HOUR_MS }),
+    queue.lease({ signal, waitMs: HOUR_MS }),
+    line.sweep({ signal }),
+  ]);
+  await idle(24);
+  stop.abort();
+  await Promise.all(calls);
+  process.off('warning', note);
+  expect(warnings).toEqual([]);
 });

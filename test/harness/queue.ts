@@ -91,8 +91,11 @@ export async function objectKeys(line, ids = undefined) {
   return keys;
 }
 
-export function lowerLimits(limits) {
-  const before = { ...LIMITS };
-  Object.assign(LIMITS, limits);
-  onTestFinished(() => void Object.assign(LIMITS, before));
+/** Changes some constants for the rest of the test. */
+export function override(constants, values) {
+  const before = { ...constants };
+  Object.assign(constants, values);
+  onTestFinished(() => void Object.assign(constants, before));
 }
+
+export const lowerLimits = (limits) => override(LIMITS, limits);

@@ -4,7 +4,7 @@ import { proveAbsent } from '../../lib/consumer/presence.ts';
 import { LIMITS } from '../../lib/core/limits.ts';
 import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
 import { beginChange, emptyLedger, type GroupBacklog, type Ledger, newBacklog } from '../../lib/ledger/ledger.ts';
-import { FAILURES_PER_CHANGE, recordFailure } from '../../lib/ledger/settle.ts';
+import { FAILURE_CHARS_PER_CHANGE, FAILURES_PER_CHANGE, recordFailure } from '../../lib/ledger/settle.ts';
 import { groupKey, newId } from '../../lib/storage/layout.ts';
 import { MAX_TRANSACTION_BYTES, type Op } from '../../lib/zookeeper/index.ts';
 import { testQueue } from '../consumer/fixture.ts';
@@ -12,7 +12,7 @@ import { testQueue } from '../consumer/fixture.ts';
 const MAX = Number.MAX_SAFE_INTEGER;
 const LONGEST_ROOT = 200;
 
-/** A lag with every field in use, `backlog` messages behind a frontier at `MAX`. */
+/** A backlog with every field in use, `backlog` messages behind a frontier at `MAX`. */
 function busyBacklog(index: number, backlog: number): GroupBacklog {
   const [first, last, time] = [MAX - backlog, MAX - 1, Date.UTC(2100)];
   return {
@@ -22,6 +22,7 @@ function busyBacklog(index: number, backlog: number): GroupBacklog {
     attempts: 1_000_000,
     excused: 1_000_000,
     suspects: LIMITS.batchMessages,
+    diedAmong: LIMITS.batchMessages * LIMITS.concurrency,
     retryAt: time,
     failed: true,
     gap: { from: first + Math.floor(backlog / 2), to: last },
@@ -30,7 +31,8 @@ function busyBacklog(index: number, backlog: number): GroupBacklog {
 }
 
 function ledgerOf(backlogs: GroupBacklog[]): Ledger {
-  return { token: MAX, finished: MAX, frontiers: new Array(10).fill(MAX), backlogs };
+  const progress = { failedAttempts: MAX, finishedAt: MAX, setbacks: MAX, firstSetbackAt: MAX, lastSetbackAt: MAX };
+  return { token: MAX, finished: MAX, progress, frontiers: new Array(10).fill(MAX), backlogs };
 }
 
 test('a ledger comes back as it was, up to the largest safe numbers', () => {
@@ -69,7 +71,9 @@ test('the largest ledger fits one transaction with its failures and takeovers, a
   const change = beginChange(before.ledger);
   const takeovers = change.ledger.backlogs.slice(0, FAILURES_PER_CHANGE).flatMap((backlog) => {
     backlog.first++;
-    recordFailure(change, backlog, { error: '語'.repeat(10_000), id: `${newId()}-999` });
+    // Only the failure that fills the change's room may go past it.
+    const chars = backlog === change.ledger.backlogs[0] ? 10_000 : FAILURE_CHARS_PER_CHANGE / FAILURES_PER_CHANGE / 2;
+    recordFailure(change, backlog, { error: '語'.repeat(chars), stack: '語'.repeat(chars), id: `${newId()}-999` });
     return proveAbsent(stored, newId());
   });
 

@@ -11,6 +11,7 @@ export interface Job {
   attempts: number;
   charged: number;
   suspect: boolean;
+  diedAmong: number;
   exhausted: boolean;
   retryAt: number;
 }
@@ -33,7 +34,7 @@ export class Model {
     const log = this.logs[priority] as Job[];
     const offset = log.length;
     const group = { strict: '', group: name, none: `#${priority}.${offset}` }[this.policy.ordering];
-    const fresh = { gone: false, attempts: 0, charged: 0, suspect: false, exhausted: false, retryAt: 0 };
+    const fresh = { gone: false, attempts: 0, charged: 0, suspect: false, diedAmong: 0, exhausted: false, retryAt: 0 };
     log.push({ priority, offset, group, ...fresh });
   }
 
@@ -66,7 +67,7 @@ export class Model {
     if (finished === 0 && !failure) head.attempts--;
     if (!failure) return;
     if (finished > 0) head.attempts = 1;
-    if (!this.run(head, 2)[1]?.suspect) head.suspect = false;
+    if (!this.run(head, 2)[1]?.suspect) Object.assign(head, { suspect: false, diedAmong: 0 });
     this.fail(head, retryAt, failure.permanent);
   }
 
@@ -77,13 +78,26 @@ export class Model {
   }
 
   expire(dead: string | undefined, now: number) {
-    const alone = this.open.filter((job) => job.lease && job.lease.owner === dead).length === 1;
+    const held = this.leases().filter(([head]) => head?.lease?.owner === dead);
+    const suspects = held.filter(([head]) => head?.suspect).flat().length;
+
+    if (held.some(([head]) => head?.suspect && !head.diedAmong)) {
+      for (const job of this.open) if (job.diedAmong === 1) job.diedAmong = 2;
+    }
     for (const jobs of this.leases()) {
       const head = jobs[0] as Job;
       const died = head.lease?.owner === dead;
       if (!died && (head.lease?.deadline || Infinity) > now) continue;
-      if (!died || alone || head.suspect) this.fail(head, now);
-      for (const job of jobs) Object.assign(job, { lease: undefined, suspect: job.suspect || died });
+      for (const job of jobs) job.lease = undefined;
+      if (!died) {
+        this.fail(head, now);
+        continue;
+      }
+      if (suspects === 1 && head.diedAmong === 1) this.fail(head, now + this.policy.retryDelayMs);
+      const diedAmong = head.suspect ? suspects : 0;
+      for (const job of this.run(head, Infinity)) {
+        if (job.suspect || jobs.includes(job)) Object.assign(job, { suspect: true, diedAmong });
+      }
     }
   }
 

@@ -2,21 +2,21 @@ import { deepStrictEqual, equal, ok } from 'node:assert/strict';
 import fc from 'fast-check';
 import { type Claim, claim, type Part } from '../../lib/ledger/claim.ts';
 import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
-import { block, purge, release, removeHead, retryNow } from '../../lib/ledger/intervene.ts';
+import { block, purge, removeHead, retryNow } from '../../lib/ledger/intervene.ts';
 import { beginChange, countUnfinished, emptyLedger, type Policy } from '../../lib/ledger/ledger.ts';
-import { expire, settle } from '../../lib/ledger/settle.ts';
+import { excuse, expire, settle } from '../../lib/ledger/settle.ts';
 import { type Job, Model } from './model.ts';
 
 const RETRY_MS = 10;
 export const policyOf = (ordering: Policy['ordering']): Policy => {
-  return { ordering, partitions: 1, maxAttempts: 3, retryDelayMs: RETRY_MS, maxRetryDelayMs: RETRY_MS };
+  return { ordering, maxAttempts: 3, retryDelayMs: RETRY_MS, maxRetryDelayMs: RETRY_MS };
 };
 export const demandOf = (batches: number, size = 1, owner = 'w', deadline = 0) => {
-  return { batches, size, suspects: batches, terms: () => ({ owner, deadline, pulled: false }) };
+  return { batches, size, terms: () => ({ owner, deadline, pulled: false }) };
 };
 
 const KINDS = ['append', 'append', 'append', 'claim', 'claim', 'claim', 'settle', 'settle', 'settle'] as const;
-const RARE = ['die', 'tick', 'retry', 'retire', 'release', 'purge', 'forget'] as const;
+const RARE = ['die', 'die', 'die', 'tick', 'retry', 'retire', 'release', 'purge', 'forget'] as const;
 const dice = fc.nat(11);
 const steps = fc.array(fc.tuple(fc.constantFrom(...KINDS, ...KINDS, ...RARE), dice, dice, dice), {
   maxLength: 150,
@@ -47,14 +47,25 @@ function play(policy: Policy, script: Step[]) {
       const heads = claims.flatMap((claim) => claim.parts.map((part) => check(claim, part, expected, size)));
       // Among groups of one priority no order is promised.
       const rank = (job: Job) => (policy.ordering === 'group' ? job.priority : job);
-      if (size === 1 && loads.length === 0) deepStrictEqual(heads.map(rank), expected.slice(0, left).map(rank));
+      const isolating = expected.some(({ diedAmong }) => diedAmong > 0);
+      if (size === 1 && loads.length === 0 && !isolating)
+        deepStrictEqual(heads.map(rank), expected.slice(0, left).map(rank));
+      const isolated = given
+        .slice(given.length - heads.length)
+        .flatMap(({ jobs }) => jobs.filter((job) => job.diedAmong));
+      ok(
+        isolated.every(({ diedAmong }) => isolated.length <= Math.ceil(diedAmong / 2)),
+        'half as many as last died',
+      );
       for (const claim of claims) {
         ok(claim.token > token);
         token = claim.token;
       }
       left -= claims.length;
       for (const { priority, offset } of loads) loaded.add(`${priority}.${offset}`);
-      if (loads.length === 0 && left > 0) return deepStrictEqual(model.runnable(now), []);
+      // Only isolated suspects may be left waiting beside a free slot, and only for other suspects.
+      const waiting = model.runnable(now).filter(({ diedAmong }) => diedAmong === 0 || !hasSuspects);
+      if (loads.length === 0 && left > 0) return deepStrictEqual(waiting, []);
     }
   }
 
@@ -67,8 +78,8 @@ function play(policy: Policy, script: Step[]) {
       jobs.map(({ offset }) => offset),
     );
     equal(part.attempt, ++head.attempts);
-    equal(claim.suspect, head.suspect);
-    ok(claim.parts.flatMap(({ offsets }) => offsets).length <= (head.suspect ? 1 : size));
+    ok(!head.suspect || claim.suspects);
+    ok(claim.parts.flatMap(({ offsets }) => offsets).length <= size);
     for (const job of jobs) job.lease = claim;
     given.push({ claim, part, jobs });
     return head;
@@ -115,7 +126,7 @@ function play(policy: Policy, script: Step[]) {
       (job.gone ? removeHead : block)(change, backlogOf(job) as never);
     }
     for (const jobs of kind === 'release' ? model.leases().slice(0, 1) : []) {
-      release(change, backlogOf(jobs[0] as Job) as never);
+      excuse(change, backlogOf(jobs[0] as Job) as never);
       for (const job of jobs) job.lease = undefined;
     }
 

@@ -4,7 +4,7 @@ import { expect, test } from 'vitest';
 import { LIMITS } from '../../lib/core/limits.ts';
 import { claim, type Part } from '../../lib/ledger/claim.ts';
 import { beginChange, emptyLedger } from '../../lib/ledger/ledger.ts';
-import { FAILURES_PER_CHANGE, retryDelay, settle } from '../../lib/ledger/settle.ts';
+import { expire, FAILURES_PER_CHANGE, retryDelay, settle } from '../../lib/ledger/settle.ts';
 import { compareWithModel, demandOf, policyOf } from './play.ts';
 
 test.each(['strict', 'group', 'none'] as const)('the rules of a %s queue agree with a plain model', (ordering) => {
@@ -68,4 +68,45 @@ test('a delay doubles, has jitter even at its ceiling, and stays within both set
   expect(delays(0)).toEqual([1000, 2000, 4000, 8000, 8000, 8000]);
   expect(delays(1)).toEqual([1250, 2500, 5000, 10_000, 10_000, 10_000]);
   expect(retryDelay(1, { ...policy, maxRetryDelayMs: 1000 }, 0)).toBe(1000);
+});
+
+/** Has workers take up to `slots` messages each, and die whenever they hold a killer, until the queue is done. */
+function crashLoop(count: number, slots: number, killers: number[], othersFinishFirst: boolean) {
+  const policy = { ...policyOf('none'), maxAttempts: 1 };
+  const change = beginChange(emptyLedger());
+  const heldAtDeaths: number[] = [];
+  for (let now = 1; now < 500; now++) {
+    const moment = { now, random: () => 0 };
+    const { claims } = claim(change, demandOf(slots), { ends: [count], groupAt: () => null }, policy, now);
+    const parts = claims.map((claim) => ({ ...claim, ...(claim.parts[0] as Part) }));
+    const innocent = parts.filter(({ offsets }) => !killers.includes(offsets[0] as number));
+    const dies = innocent.length < parts.length;
+    const finished = innocent.map((part) => ({ ...part, finished: 1, next: (part.offsets[0] as number) + 1 }));
+    if (!dies || othersFinishFirst) settle(change, finished, policy, moment);
+    if (dies) heldAtDeaths.push(parts.length);
+    if (dies) expire(change, () => true, policy, moment);
+  }
+  return { heldAtDeaths, left: change.ledger.backlogs.map(({ first, state }) => [first, state]) };
+}
+
+test('wherever a message that kills its worker stands, it alone is charged, after a few deaths', () => {
+  const property = fc.property(fc.integer({ min: 1, max: 64 }), fc.nat(99), fc.boolean(), (slots, killer, quick) => {
+    const { heldAtDeaths, left } = crashLoop(100, slots, [killer], quick);
+    expect(left).toEqual([[killer, 'exhausted']]);
+    expect(heldAtDeaths.length).toBeLessThanOrEqual(5 + Math.ceil(Math.log2(slots)));
+  });
+  fc.assert(property, { seed: 4, numRuns: 200 });
+});
+
+test('several messages that kill are each found, and no other is charged', () => {
+  const killers = fc.uniqueArray(fc.nat(59), { minLength: 2, maxLength: 5 });
+  const property = fc.property(fc.integer({ min: 1, max: 16 }), killers, fc.boolean(), (slots, killers, quick) => {
+    const expected = killers.toSorted((a, b) => a - b).map((killer) => [killer, 'exhausted']);
+    expect(crashLoop(60, slots, killers, quick).left).toEqual(expected);
+  });
+  fc.assert(property, { seed: 5, numRuns: 200 });
+});
+
+test('while suspects are narrowed down, other messages fill the slots', () => {
+  expect(crashLoop(1000, 8, [0], false).heldAtDeaths).toEqual(new Array(6).fill(8));
 });
