@@ -1,31 +1,34 @@
 import { S3Client } from '@aws-sdk/client-s3';
+import { onAbort, unlessAborted } from '../core/abort.ts';
 import { DEFAULT_TIMEOUT_MS, type Deadline, sleep } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import { explain, Interrupted, mayPass } from './failures.ts';
+import { MAX_TIMER_MS } from '../core/limits.ts';
+import { explain, Interrupted, isTransient } from './failures.ts';
 
 export type RequestKind = 'put' | 'get' | 'copy' | 'list' | 'delete' | 'head';
 
 export interface Attempt {
-  /** Aborted when the attempt is given up. */
+  /** This is aborted when the attempt is given up. */
   signal: AbortSignal;
-  /** The SDK's options for one request, which is counted. */
+  /** Counts one request, and gives the SDK's options for it. */
   request(kind: RequestKind): { abortSignal: AbortSignal };
   /** Says that bytes are arriving, so that a long reply is not taken for a silent one. */
   progress(): void;
 }
 
-export interface Patience extends Deadline {
+type Work<T> = (attempt: Attempt) => Promise<T>;
+
+interface CallOptions extends Deadline {
   /** How long the first attempt may be silent. It doubles each time that it runs out. */
   silenceMs?: number;
-  /** For a transfer, whose length nobody knows: there is no deadline but for retries, counted from the first failure. */
+  /** A transfer may take any time, so its deadline starts at its first failure and only limits the retries. */
   openEnded?: boolean;
 }
 
-// Short enough that a dead kept-alive connection leaves time for a new one within the default deadline.
+// This is short enough that a dead kept-alive connection leaves time for a new one within the default deadline.
 const SILENCE_MS = 4000;
 const SLOWEST_BYTES_PER_MS = 100;
-const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /** The SDK does not tell how far a request's body has got, so the time to send it counts as silence. */
 export function silenceWhileSending(bytes: number): number {
@@ -49,10 +52,10 @@ export class Connection {
   }
 
   /** Repeats `work` until it succeeds, fails for good or runs out of time. It must be safe to repeat. */
-  async call<T>(patience: Patience, work: (attempt: Attempt) => Promise<T>): Promise<T> {
-    const { signal } = patience;
-    let deadline = patience.openEnded ? Infinity : (patience.endsAt ?? performance.now() + this.#timeoutMs);
-    let silenceMs = patience.silenceMs ?? SILENCE_MS;
+  async call<T>(options: CallOptions, work: Work<T>): Promise<T> {
+    const { signal } = options;
+    let deadline = options.openEnded ? Infinity : (options.endsAt ?? performance.now() + this.#timeoutMs);
+    let silenceMs = options.silenceMs ?? SILENCE_MS;
     let failure: unknown;
     for (let failures = 0; ; failures++) {
       signal?.throwIfAborted();
@@ -61,54 +64,41 @@ export class Connection {
       }
       if (performance.now() >= deadline) throw explain(this.bucket, failure ?? new Interrupted('no time was left'));
       try {
-        return await this.#attempt(work, patience.openEnded ? Infinity : deadline, silenceMs, signal);
+        return await this.#attempt(work, options.openEnded ? Infinity : deadline, silenceMs, signal);
       } catch (error) {
         signal?.throwIfAborted();
-        if (!mayPass(error)) throw explain(this.bucket, error);
+        if (!isTransient(error)) throw explain(this.bucket, error);
         // An attempt that the deadline cut short says less about the cause than the one before it.
         if (failure === undefined || performance.now() < deadline - 5) failure = error;
         if (error instanceof Interrupted) silenceMs *= 2;
       }
-      if (patience.openEnded && failures === 0) deadline = performance.now() + this.#timeoutMs;
+      if (options.openEnded && failures === 0) deadline = performance.now() + this.#timeoutMs;
       const backOffMs = Math.min(20 * 2 ** failures, 1000) * (0.5 + Math.random() / 2);
       await sleep(Math.max(0, Math.min(backOffMs, deadline - performance.now())), signal);
     }
   }
 
   /** Ends on time even when the SDK is waiting for something that it cannot abort, such as credentials. */
-  async #attempt<T>(
-    work: (attempt: Attempt) => Promise<T>,
-    deadline: number,
-    silenceMs: number,
-    signal: AbortSignal | undefined,
-  ): Promise<T> {
+  async #attempt<T>(work: Work<T>, endsAt: number, silenceMs: number, callerSignal?: AbortSignal): Promise<T> {
     const controller = new AbortController();
+    const { signal } = controller;
+    const interrupt = (): void => controller.abort(new Interrupted('it gave no answer'));
     let timer: NodeJS.Timeout | undefined;
-    let ended = false;
-    let interrupt = (): void => {};
     const progress = (): void => {
       clearTimeout(timer);
-      if (ended) return;
-      timer = setTimeout(interrupt, Math.max(0, Math.min(silenceMs, deadline - performance.now(), LONGEST_TIMER_MS)));
+      if (signal.aborted) return;
+      timer = setTimeout(interrupt, Math.max(0, Math.min(silenceMs, endsAt - performance.now(), MAX_TIMER_MS)));
     };
-    const request = (kind: RequestKind): { abortSignal: AbortSignal } => {
+    const request: Attempt['request'] = (kind) => {
       this.counters[kind]++;
-      return { abortSignal: controller.signal };
+      return { abortSignal: signal };
     };
+    using _ = onAbort(callerSignal, interrupt);
+    progress();
     try {
-      return await new Promise<T>((resolve, reject) => {
-        interrupt = () => {
-          reject(new Interrupted('it gave no answer'));
-          controller.abort();
-        };
-        signal?.addEventListener('abort', interrupt);
-        progress();
-        work({ signal: controller.signal, request, progress }).then(resolve, reject);
-      });
+      return await unlessAborted(signal, work({ signal, request, progress }));
     } finally {
-      ended = true;
       clearTimeout(timer);
-      signal?.removeEventListener('abort', interrupt);
     }
   }
 
@@ -126,7 +116,7 @@ function createClient(): S3Client {
     forcePathStyle: Boolean(process.env.AWS_ENDPOINT_URL_S3 || process.env.AWS_ENDPOINT_URL),
     maxAttempts: 1,
     requestHandler: { httpAgent: agent, httpsAgent: agent },
-    // With it, each large put would open a connection and wait a round trip.
+    // With this header, each large put would open a connection and wait a round trip.
     expectContinueHeader: false,
     // The signature covers what is sent, and bucketline's own checksums what is read.
     requestChecksumCalculation: 'WHEN_REQUIRED',

@@ -13,7 +13,7 @@ export class Interrupted extends Error {
   override name = 'Interrupted';
 }
 
-const PASSING = new Set([
+const TRANSIENT = new Set([
   'Interrupted',
   'TimeoutError',
   'RequestTimeout',
@@ -46,15 +46,22 @@ export function isNamed(error: unknown, ...names: string[]): boolean {
   return names.includes(inspect(error).name ?? '');
 }
 
-/** Whether the same request may succeed a moment later. */
-export function mayPass(error: unknown): boolean {
+/** Makes a `catch` handler that turns the errors of these names into `undefined`. */
+export function ignoring(...names: string[]): (error: unknown) => undefined {
+  return (error) => {
+    if (!isNamed(error, ...names)) throw error;
+  };
+}
+
+/** Says whether the same request may succeed a moment later. */
+export function isTransient(error: unknown): boolean {
   if (error instanceof BucketlineError) return false;
   const { name = '', code, $metadata } = inspect(error);
-  if (PASSING.has(name) || $metadata?.clockSkewCorrected) return true;
+  if (TRANSIENT.has(name) || $metadata?.clockSkewCorrected) return true;
   const status = $metadata?.httpStatusCode;
-  // With no reply, a code marks an error of the network, and its absence one of the client's settings.
+  // With no reply, an error that has a code is from the network, and one that has none is from the client's settings.
   if (status === undefined) return typeof code === 'string';
-  // An error with a good status is a reply that broke off.
+  // An error with a success status means that the reply broke off.
   return status < 300 || status === 408 || status === 429 || (status >= 500 && status !== 501);
 }
 
@@ -66,7 +73,7 @@ function describe(error: unknown): string {
   return `${kind} ${quote(messageOf(error))}`;
 }
 
-/** The error that a caller sees once a request has failed for good. */
+/** Gives the error that a caller sees once a request has failed for good. */
 export function explain(bucket: string, error: unknown): BucketlineError {
   if (error instanceof BucketlineError) return error;
   const { name = '', $metadata } = inspect(error);
@@ -74,20 +81,16 @@ export function explain(bucket: string, error: unknown): BucketlineError {
   const fail = (code: 'UNAVAILABLE' | 'UNAUTHORIZED', message: string): BucketlineError =>
     new BucketlineError(code, message, { cause: error });
 
-  if (mayPass(error)) {
+  if (isTransient(error)) {
     return fail('UNAVAILABLE', `The ${subject} could not be reached in time: ${describe(error)}. Try again later.`);
   }
   if (name === 'NoSuchBucket') {
     return fail('UNAVAILABLE', `The ${subject} does not exist. Create it, or correct BUCKETLINE_S3_BUCKET.`);
   }
   if (DENIED.has(name) || $metadata?.httpStatusCode === 401 || $metadata?.httpStatusCode === 403) {
-    return fail(
-      'UNAUTHORIZED',
-      `No access to the ${subject}: ${describe(error)}. Check the AWS credentials, and that they may list it and get, put and delete its objects.`,
-    );
+    const advice = 'Check the AWS credentials, and that they may list it and get, put and delete its objects.';
+    return fail('UNAUTHORIZED', `No access to the ${subject}: ${describe(error)}. ${advice}`);
   }
-  return fail(
-    'UNAVAILABLE',
-    `The ${subject} cannot be used: ${describe(error)}. Check BUCKETLINE_S3_BUCKET, AWS_REGION and AWS_ENDPOINT_URL_S3.`,
-  );
+  const advice = 'Check BUCKETLINE_S3_BUCKET, AWS_REGION and AWS_ENDPOINT_URL_S3.';
+  return fail('UNAVAILABLE', `The ${subject} cannot be used: ${describe(error)}. ${advice}`);
 }

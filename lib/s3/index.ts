@@ -1,28 +1,38 @@
 import type { Readable } from 'node:stream';
-import { CopyObjectCommand, DeleteObjectsCommand, ListObjectsV2Command, type S3Client } from '@aws-sdk/client-s3';
+import {
+  CopyObjectCommand,
+  DeleteObjectsCommand,
+  GetBucketLifecycleConfigurationCommand,
+  GetObjectCommand,
+  HeadObjectCommand,
+  type LifecycleRule,
+  ListObjectsV2Command,
+  PutObjectCommand,
+  type S3Client,
+} from '@aws-sdk/client-s3';
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import { Connection, type RequestKind } from './connection.ts';
-import { Download } from './download.ts';
-import { isNamed } from './failures.ts';
-import { type ExpiryRule, expiring, readLifecycle } from './lifecycle.ts';
-import { getObject, headObject, type ObjectFacts, putObject } from './objects.ts';
-import { type PresignedUpload, presignDownload, presignUpload } from './presign.ts';
-import type { Listing, StoredBody } from './types.ts';
+import { type Attempt, Connection, type RequestKind, silenceWhileSending } from './connection.ts';
+import { chunksOf, Download, type StoredBody } from './download.ts';
+import { Interrupted, ignoring, isNamed } from './failures.ts';
 import { Upload } from './upload.ts';
 
-export type { S3Client };
+export type { S3Client, StoredBody };
+
+export type ExpiryRule = { id: string; prefix: string };
+/** The PUT must carry the `headers`, which the signature covers. */
+export type PresignedUpload = { url: string; headers: Record<string, string> };
 
 const KEYS_PER_DELETE = 1000;
 
 /**
- * The objects in one S3 bucket. A failure that may pass is retried until the call's deadline, and is then
- * `UNAVAILABLE`. So is a missing S3 bucket, at once. Missing or refused credentials are `UNAUTHORIZED`.
+ * The objects in one S3 bucket. A transient failure is retried until the call's deadline, and is then
+ * `UNAVAILABLE`. A missing S3 bucket is `UNAVAILABLE` at once. Missing or refused credentials are `UNAUTHORIZED`.
  */
 export class S3Store {
   readonly bucket: string;
-  /** Requests made, retries and the parts of an upload included. */
+  /** The number of requests made, including retries and the parts of an upload. */
   readonly counters: Record<RequestKind, number>;
   readonly #s3: Connection;
 
@@ -33,17 +43,26 @@ export class S3Store {
     this.counters = this.#s3.counters;
   }
 
-  put(key: string, bytes: Uint8Array, deadline: Deadline = {}): Promise<void> {
-    return putObject(this.#s3, key, bytes, deadline);
+  async put(key: string, bytes: Uint8Array, deadline: Deadline = {}): Promise<void> {
+    await this.#s3.call({ ...deadline, silenceMs: silenceWhileSending(bytes.length) }, ({ request }) =>
+      this.#s3.client.send(new PutObjectCommand({ Bucket: this.bucket, Key: key, Body: bytes }), request('put')),
+    );
   }
 
   /** Gives `undefined` only for a missing key. */
   get(key: string, deadline: Deadline = {}): Promise<Buffer | undefined> {
-    return getObject(this.#s3, key, deadline);
+    return this.#s3.call(deadline, (attempt) => this.#read(key, attempt));
   }
 
-  head(key: string, deadline: Deadline = {}): Promise<ObjectFacts | undefined> {
-    return headObject(this.#s3, key, deadline);
+  head(key: string, deadline: Deadline = {}): Promise<{ size: number; etag: string } | undefined> {
+    return this.#s3.call(deadline, async (attempt) => {
+      const command = new HeadObjectCommand({ Bucket: this.bucket, Key: key });
+      const reply = await this.#s3.client.send(command, attempt.request('head')).catch(ignoring('NotFound'));
+      if (reply) return { size: reply.ContentLength ?? 0, etag: reply.ETag ?? '' };
+      // A reply to HEAD has no body, so only a GET can tell a missing key from a missing S3 bucket.
+      if (await this.#read(key, attempt, 'bytes=0-0')) throw new Interrupted('the object had just appeared');
+      return undefined;
+    });
   }
 
   /** Stores a stream in flat memory, for as long as it takes. An error of the stream is thrown as it is. */
@@ -67,21 +86,13 @@ export class S3Store {
   copy(from: string, to: string, deadline: Deadline = {}): Promise<boolean> {
     const CopySource = `${this.bucket}/${from}`.split('/').map(encodeURIComponent).join('/');
     return this.#s3.call({ ...deadline, silenceMs: Infinity }, async ({ request }) => {
-      try {
-        await this.#s3.client.send(
-          new CopyObjectCommand({ Bucket: this.bucket, Key: to, CopySource }),
-          request('copy'),
-        );
-        return true;
-      } catch (error) {
-        if (isNamed(error, 'NoSuchKey')) return false;
-        throw error;
-      }
+      const command = new CopyObjectCommand({ Bucket: this.bucket, Key: to, CopySource });
+      return (await this.#s3.client.send(command, request('copy')).catch(ignoring('NoSuchKey'))) !== undefined;
     });
   }
 
-  /** Pages in the order of their keys. Without a deadline, each page gets the default one. */
-  async *list(prefix: string, deadline: Deadline = {}): AsyncIterable<Listing> {
+  /** Yields pages in the order of their keys. Without a deadline, each page gets the default one. */
+  async *list(prefix: string, deadline: Deadline = {}): AsyncIterable<{ objects: { key: string; size: number }[] }> {
     const input = { Bucket: this.bucket, Prefix: prefix };
     let ContinuationToken: string | undefined;
     do {
@@ -110,10 +121,8 @@ export class S3Store {
   /** Deletes everything in a folder, and gives the number of objects. */
   async deletePrefix(prefix: string, deadline: Deadline = {}): Promise<number> {
     if (!prefix.endsWith('/') || prefix.startsWith('/')) {
-      throw new BucketlineError(
-        'INVALID_INPUT',
-        `Will not delete the prefix ${quote(prefix)}: it must be a folder's name followed by a slash.`,
-      );
+      const message = `Will not delete the prefix ${quote(prefix)}: it must be a folder's name followed by a slash.`;
+      throw new BucketlineError('INVALID_INPUT', message);
     }
     let deleted = 0;
     for await (const { objects } of this.list(prefix, deadline)) {
@@ -124,22 +133,79 @@ export class S3Store {
     return deleted;
   }
 
-  /** A PUT of exactly `size` bytes that cannot replace an object. */
-  presignUpload(key: string, options: { size: number; expiresInMs: number }): Promise<PresignedUpload> {
-    return presignUpload(this.#s3, key, options.size, options.expiresInMs);
+  /** Signs a PUT of exactly `size` bytes that cannot replace an object. */
+  async presignUpload(
+    key: string,
+    { size, expiresInMs }: { size: number; expiresInMs: number },
+  ): Promise<PresignedUpload> {
+    const headers = { 'content-length': String(size), 'if-none-match': '*' };
+    const command = new PutObjectCommand({ Bucket: this.bucket, Key: key, ContentLength: size, IfNoneMatch: '*' });
+    // A client with the SDK's defaults would sign the checksum of the body that it sees, which is empty.
+    command.middlewareStack.add(
+      (next) => (args) => {
+        const signed = (args.request as { headers: Record<string, string> }).headers;
+        for (const name of Object.keys(signed)) if (name.includes('checksum')) delete signed[name];
+        return next(args);
+      },
+      { step: 'build', priority: 'low' },
+    );
+    return { url: await this.#presign(command, expiresInMs, new Set(Object.keys(headers))), headers };
   }
 
   presignDownload(key: string, options: { expiresInMs: number; contentType?: string }): Promise<string> {
-    return presignDownload(this.#s3, key, options.expiresInMs, options.contentType);
+    const command = new GetObjectCommand({ Bucket: this.bucket, Key: key, ResponseContentType: options.contentType });
+    return this.#presign(command, options.expiresInMs);
   }
 
-  /** The enabled lifecycle rules that would expire or archive current objects. */
+  /** Gives the enabled lifecycle rules that would expire or archive current objects. */
   async expiryRules(deadline: Deadline = {}): Promise<ExpiryRule[]> {
-    return expiring(await readLifecycle(this.#s3, deadline));
+    const lifecycle = await this.#s3.call(deadline, ({ request }) =>
+      this.#s3.client
+        .send(new GetBucketLifecycleConfigurationCommand({ Bucket: this.bucket }), request('get'))
+        .catch(ignoring('NoSuchLifecycleConfiguration', 'NotImplemented')),
+    );
+    return expiring(lifecycle?.Rules ?? []);
   }
 
   /** Later calls and retries fail. A client that was passed in stays usable. */
   close(): void {
     this.#s3.close();
   }
+
+  async #read(key: string, attempt: Attempt, Range?: string): Promise<Buffer | undefined> {
+    try {
+      const command = new GetObjectCommand({ Bucket: this.bucket, Key: key, Range });
+      const reply = await this.#s3.client.send(command, attempt.request('get'));
+      const chunks: Buffer[] = [];
+      for await (const chunk of chunksOf(reply.Body as Readable, reply.ContentLength)) {
+        chunks.push(chunk);
+        attempt.progress();
+      }
+      return Buffer.concat(chunks);
+    } catch (error) {
+      if (isNamed(error, 'NoSuchKey')) return undefined;
+      if (isNamed(error, 'InvalidRange')) return Buffer.alloc(0);
+      throw error;
+    }
+  }
+
+  async #presign(command: GetObjectCommand | PutObjectCommand, ms: number, headers?: Set<string>): Promise<string> {
+    // The presigner is loaded on use, to keep it out of a function's cold start.
+    const { getSignedUrl } = await import('@aws-sdk/s3-request-presigner');
+    const options = { expiresIn: Math.ceil(ms / 1000), signableHeaders: headers };
+    return this.#s3.call({}, () => getSignedUrl(this.#s3.client, command, options));
+  }
+}
+
+/** Picks the rules that would take a payload away. One that asks for a tag cannot, since payloads have none. */
+export function expiring(rules: LifecycleRule[]): ExpiryRule[] {
+  return rules.flatMap(({ ID = '', Status, Filter, Prefix, Expiration, Transitions = [] }) => {
+    if (Status !== 'Enabled' || Filter?.Tag?.Key || Filter?.And?.Tags?.length) return [];
+    // An object in these classes cannot be read until it is restored. The others are only cheaper.
+    const archives = Transitions.some(
+      ({ StorageClass }) => StorageClass === 'GLACIER' || StorageClass === 'DEEP_ARCHIVE',
+    );
+    if (!archives && Expiration?.Days === undefined && Expiration?.Date === undefined) return [];
+    return { id: ID, prefix: Filter?.And?.Prefix ?? Filter?.Prefix ?? Prefix ?? '' };
+  });
 }

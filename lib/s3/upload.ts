@@ -4,16 +4,18 @@ import {
   type CompletedPart,
   CompleteMultipartUploadCommand,
   CreateMultipartUploadCommand,
+  HeadObjectCommand,
+  PutObjectCommand,
   UploadPartCommand,
 } from '@aws-sdk/client-s3';
+import { onAbort, unlessAborted } from '../core/abort.ts';
 import { within } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { type Connection, silenceWhileSending } from './connection.ts';
-import { isNamed } from './failures.ts';
-import { headObject, putObject } from './objects.ts';
-import type { StoredBody } from './types.ts';
+import type { StoredBody } from './download.ts';
+import { ignoring, isNamed } from './failures.ts';
 
-// The smallest part that S3 takes. Its limit of 10,000 parts is then ten times the largest body.
+// This is the smallest part that S3 takes. Its limit of 10,000 parts is then ten times the largest body.
 const PART_BYTES = 5 * 2 ** 20;
 const PARTS_IN_FLIGHT = 3;
 const COMPLETION_SILENCE_MS = 60_000;
@@ -26,13 +28,19 @@ interface Started {
   ChecksumAlgorithm: 'CRC32' | undefined;
 }
 
-/** Stores one stream: by a single put if it fits in one part, and otherwise by a multipart upload. */
+/**
+ * Stores one stream: by a single put if it fits in one part, and otherwise by a multipart upload.
+ *
+ * The `Upload` of @aws-sdk/lib-storage does not fit. It gives its requests no signal, so a silent one can be neither
+ * timed out nor aborted. It reports a failed part only when the source has ended, and after an abort it cleans up only
+ * when the source next yields. It also holds the source's chunks uncopied, so a reused buffer would store wrong bytes.
+ */
 export class Upload {
   readonly #s3: Connection;
   readonly #target: { Bucket: string; Key: string };
   readonly #failed = new AbortController();
   readonly #parts: CompletedPart[] = [];
-  /** Each gives its buffer back to be filled again, which keeps memory flat without waiting for the collector. */
+  /** Each part gives its buffer back to be filled again, which keeps memory flat without waiting for the collector. */
   readonly #inFlight: Promise<Buffer>[] = [];
   #partCount = 0;
   #started: Promise<Started> | undefined;
@@ -44,28 +52,21 @@ export class Upload {
 
   async run(source: Source, maxBytes: number, signal?: AbortSignal): Promise<StoredBody> {
     signal?.throwIfAborted();
-    const failed = this.#failed.signal;
-    const onAbort = (): void => this.#failed.abort(signal?.reason);
-    signal?.addEventListener('abort', onAbort);
+    using _ = onAbort(signal, () => this.#failed.abort(signal?.reason));
     try {
       // A failure must not wait for the source's next chunk, which may never come.
-      return await new Promise<StoredBody>((resolve, reject) => {
-        failed.addEventListener('abort', () => reject(failed.reason));
-        this.#store(source, maxBytes).then(resolve, reject);
-      });
+      return await unlessAborted(this.#failed.signal, this.#store(source, maxBytes));
     } catch (error) {
       this.#failed.abort(error);
       // The first error is the one to report. Parts that stay behind are left to the S3 bucket's lifecycle rule.
       await this.#discardParts().catch(() => {});
       throw error;
-    } finally {
-      signal?.removeEventListener('abort', onAbort);
     }
   }
 
   async #store(source: Source, maxBytes: number): Promise<StoredBody> {
     const { signal } = this.#failed;
-    const key = this.#target.Key;
+    const { client } = this.#s3;
     let buffer: Buffer = Buffer.allocUnsafe(PART_BYTES);
     let filled = 0;
     let size = 0;
@@ -96,12 +97,19 @@ export class Upload {
       await this.#send(buffer.subarray(0, filled));
       await this.#complete(size);
     } else {
-      await putObject(this.#s3, key, buffer.subarray(0, filled), { signal, openEnded: true });
+      const input = { ...this.#target, Body: buffer.subarray(0, filled) };
+      await this.#transfer(silenceWhileSending(filled), (options) => client.send(new PutObjectCommand(input), options));
     }
-    return { key, size, checksum };
+    return { key: this.#target.Key, size, checksum };
   }
 
-  /** It takes no signal: an upload whose id never arrived could not be aborted. */
+  /** Makes a request that has no deadline until it first fails, and that stops when the upload has failed. */
+  #transfer<T>(silenceMs: number, send: (options: { abortSignal: AbortSignal }) => Promise<T>): Promise<T> {
+    const options = { signal: this.#failed.signal, openEnded: true, silenceMs };
+    return this.#s3.call(options, ({ request }) => send(request('put')));
+  }
+
+  /** Starts the multipart upload, once. It takes no signal, because an upload can be aborted only by its id. */
   #start(): Promise<Started> {
     const { client } = this.#s3;
     this.#started ??= this.#s3.call({}, async ({ request }) => {
@@ -118,32 +126,29 @@ export class Upload {
   async #send(bytes: Buffer): Promise<void> {
     const PartNumber = ++this.#partCount;
     const input = { ...this.#target, ...(await this.#start()), PartNumber, Body: bytes };
-    const patience = { signal: this.#failed.signal, openEnded: true, silenceMs: silenceWhileSending(bytes.length) };
-    const sent = this.#s3
-      .call(patience, ({ request }) => this.#s3.client.send(new UploadPartCommand(input), request('put')))
-      .then(
-        ({ ETag, ChecksumCRC32 }) => {
-          this.#parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
-        },
-        (error) => this.#failed.abort(error),
-      );
-    this.#inFlight.push(sent.then(() => bytes));
+    const sent = this.#transfer(silenceWhileSending(bytes.length), async (options) => {
+      const { ETag, ChecksumCRC32 } = await this.#s3.client.send(new UploadPartCommand(input), options);
+      this.#parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
+    });
+    this.#inFlight.push(sent.catch((error) => this.#failed.abort(error)).then(() => bytes));
   }
 
   async #complete(size: number): Promise<void> {
-    const { signal } = this.#failed;
+    const { client } = this.#s3;
     const { UploadId } = await this.#start();
     await Promise.all(this.#inFlight);
-    await this.#s3.call({ signal, openEnded: true, silenceMs: COMPLETION_SILENCE_MS }, async ({ request }) => {
-      const input = { ...this.#target, UploadId, MultipartUpload: { Parts: this.#parts } };
-      try {
-        await this.#s3.client.send(new CompleteMultipartUploadCommand(input), request('put'));
-      } catch (error) {
-        // An attempt whose reply was lost may have completed it.
-        const stored = isNamed(error, 'NoSuchUpload') && (await headObject(this.#s3, input.Key, { signal }));
-        if (!stored || stored.size !== size) throw error;
-      }
-    });
+    const input = { ...this.#target, UploadId, MultipartUpload: { Parts: this.#parts } };
+    const options = { signal: this.#failed.signal, openEnded: true, silenceMs: COMPLETION_SILENCE_MS };
+    await this.#s3.call(options, ({ request }) =>
+      client.send(new CompleteMultipartUploadCommand(input), request('put')).catch(async (error) => {
+        if (!isNamed(error, 'NoSuchUpload')) throw error;
+        // An earlier attempt whose reply was lost may have completed the upload.
+        const head = await client
+          .send(new HeadObjectCommand(this.#target), request('head'))
+          .catch(ignoring('NotFound'));
+        if (head?.ContentLength !== size) throw error;
+      }),
+    );
   }
 
   async #discardParts(): Promise<void> {
@@ -158,8 +163,6 @@ export class Upload {
 function bytesOf(chunk: unknown): Uint8Array {
   if (typeof chunk === 'string') return Buffer.from(chunk);
   if (chunk instanceof Uint8Array) return chunk;
-  throw new BucketlineError(
-    'INVALID_INPUT',
-    `A body's stream must give bytes or text, but gave a ${typeof chunk} value.`,
-  );
+  const message = `A body's stream must give bytes or text, but gave a ${typeof chunk} value.`;
+  throw new BucketlineError('INVALID_INPUT', message);
 }

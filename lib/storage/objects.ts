@@ -3,7 +3,7 @@ import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { DAY_MS, HOUR_MS, LIMITS, MINUTE_MS } from '../core/limits.ts';
 import { encodeRecord } from '../core/record.ts';
-import type { StoredBody } from '../s3/types.ts';
+import type { StoredBody } from '../s3/index.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { createRecord, readRecord, retryOnConflict } from '../zookeeper/records.ts';
 import { newId, objectKey } from './layout.ts';

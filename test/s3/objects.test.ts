@@ -3,8 +3,7 @@ import { randomBytes, randomUUID } from 'node:crypto';
 import { promisify } from 'node:util';
 import { CreateBucketCommand, PutBucketLifecycleConfigurationCommand } from '@aws-sdk/client-s3';
 import { describe, expect, test, vi } from 'vitest';
-import { S3Store } from '../../lib/s3/index.ts';
-import { expiring } from '../../lib/s3/lifecycle.ts';
+import { expiring, S3Store } from '../../lib/s3/index.ts';
 import { bucket, CLIENTS, collect, onMinio, setUp } from './fixture.ts';
 
 describe.each(CLIENTS)('with %s', (client) => {

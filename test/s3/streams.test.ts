@@ -1,9 +1,12 @@
 import { randomBytes } from 'node:crypto';
+import { getEventListeners } from 'node:events';
 import { Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import { crc32 } from 'node:zlib';
+import type { GetObjectOutput } from '@aws-sdk/client-s3';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { CLIENTS, collect, inChunks, setUp } from './fixture.ts';
+import { S3Store } from '../../lib/s3/index.ts';
+import { bucket, CLIENTS, collect, inChunks, setUp } from './fixture.ts';
 
 const MIB = 2 ** 20;
 const large = randomBytes(21 * MIB);
@@ -90,6 +93,7 @@ test.each([
   ['is shorter', { size: small.length + 1 }],
   ['has other bytes', { checksum: 1 }],
   ['has another etag', { checksum: undefined, etag: '"other"' }],
+  ['has nothing to be checked against', { checksum: undefined }],
 ])('a download whose object %s fails before its last chunk', async (_, change) => {
   const { payloads, folder } = await setUp();
   const body = { ...(await payloads.upload(`${folder}a`, inChunks(small), { maxBytes })), ...change };
@@ -114,6 +118,86 @@ test('a download never joins the halves of two objects', async () => {
     if (headers.range) await payloads.put(key, randomBytes(small.length));
   });
   await expect(collect(payloads.download(body))).rejects.toThrow(/was replaced/);
+});
+
+async function presignedBody() {
+  const fixture = await setUp();
+  const key = `${fixture.folder}a`;
+  await fixture.payloads.put(key, small);
+  return { ...fixture, body: { key, size: small.length, etag: (await fixture.payloads.head(key))?.etag as string } };
+}
+
+/** A store whose replies to GET pass through `change`. */
+function storeWith(proxy: Awaited<ReturnType<typeof setUp>>['proxy'], change: (reply: GetObjectOutput) => unknown) {
+  const client = proxy.client();
+  client.middlewareStack.add(
+    (next) => async (args) => {
+      const result = await next(args);
+      await change(result.output);
+      return result;
+    },
+    { step: 'initialize' },
+  );
+  return new S3Store({ bucket, client });
+}
+
+test('other bytes under the right etag fail a download', async () => {
+  const { proxy, body } = await presignedBody();
+  const payloads = storeWith(proxy, async (reply) => {
+    await buffer(reply.Body as Readable);
+    reply.Body = Readable.from([randomBytes(small.length)]);
+  });
+  await expect(collect(payloads.download(body))).rejects.toMatchObject({ code: 'CORRUPT_PAYLOAD' });
+});
+
+test.each([
+  { ServerSideEncryption: 'aws:kms' },
+  { SSECustomerAlgorithm: 'AES256' },
+  { StorageClass: 'EXPRESS_ONEZONE' },
+])('an etag that is no digest of the bytes is only compared (%j)', async (facts) => {
+  const { proxy, body } = await presignedBody();
+  const etag = `"${'0'.repeat(32)}"`;
+  const payloads = storeWith(proxy, (reply) => Object.assign(reply, facts, { ETag: etag }));
+  expect((await buffer(payloads.download({ ...body, etag }))).equals(small)).toBe(true);
+});
+
+test('a resumed download refuses a reply that starts elsewhere than it asked', async () => {
+  const { proxy, body } = await presignedBody();
+  proxy.cutBody({ times: 1 });
+  const payloads = storeWith(proxy, async (reply) => {
+    reply.ServerSideEncryption = 'aws:kms';
+    if (!reply.ContentRange) return;
+    const { length } = await buffer(reply.Body as Readable);
+    reply.ContentRange = `bytes 0-${length - 1}/${small.length}`;
+    reply.Body = Readable.from([small.subarray(0, length)]);
+  });
+  await expect(collect(payloads.download(body))).rejects.toMatchObject({ code: 'CORRUPT_PAYLOAD' });
+});
+
+test.each([1000, small.length + 1000])(
+  'an object replaced by one of %i bytes fails a resumed download',
+  async (size) => {
+    const { payloads, proxy, body } = await presignedBody();
+    proxy.cutBody({ times: 1 });
+    proxy.onRequest(async ({ headers }) => {
+      if (headers.range) await payloads.put(body.key, randomBytes(size));
+    });
+    await expect(collect(payloads.download(body))).rejects.toMatchObject({ code: 'CORRUPT_PAYLOAD' });
+  },
+);
+
+test('any number of transfers share a signal with no warning, and leave no listener on it', async () => {
+  const warned = vi.spyOn(process, 'emitWarning');
+  onTestFinished(() => warned.mockRestore());
+  const { payloads, folder } = await setUp();
+  const { signal } = new AbortController();
+  const transfers = Array.from({ length: 12 }, async (_, index) => {
+    const stored = await payloads.upload(`${folder}${index}`, inChunks(small), { maxBytes, signal });
+    await Promise.all([collect(payloads.download(stored, signal)), payloads.head(stored.key, { signal })]);
+  });
+  await Promise.all(transfers);
+  expect(warned).not.toHaveBeenCalled();
+  expect(getEventListeners(signal, 'abort')).toEqual([]);
 });
 
 test("an abort fails a download with the signal's reason, and leaves an unread one quiet", async () => {

@@ -1,8 +1,7 @@
 import { within } from '../../core/deadline.ts';
 import { hasCode, messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
-import type { S3Store } from '../../s3/index.ts';
-import type { ExpiryRule } from '../../s3/lifecycle.ts';
+import type { ExpiryRule, S3Store } from '../../s3/index.ts';
 import { newId } from '../../storage/layout.ts';
 import { type Check, check, type Finding, fault, ok, skipped, warning } from './check.ts';
 
