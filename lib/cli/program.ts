@@ -1,20 +1,16 @@
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
-import { registerBarrier } from './commands/barrier.ts';
-import { registerDev } from './commands/dev.ts';
-import { registerDoctor } from './commands/doctor.ts';
+import { registerCoordination } from './commands/coordination.ts';
 import { registerEnqueue } from './commands/enqueue.ts';
-import { registerHousekeeping } from './commands/housekeeping.ts';
-import { registerLock } from './commands/lock.ts';
 import { registerMessages } from './commands/messages.ts';
 import { registerQueues } from './commands/queues.ts';
 import { registerRepairs } from './commands/repairs.ts';
-import { registerServe } from './commands/serve.ts';
-import { registerStats } from './commands/stats.ts';
+import { registerServers } from './commands/serve.ts';
+import { registerStatus } from './commands/status.ts';
 import { registerToken } from './commands/token.ts';
-import { registerWhy } from './commands/why.ts';
 import { registerWork } from './commands/work.ts';
-import { examples, note } from './output.ts';
+import { examples } from './shell/flags.ts';
+import { note } from './shell/output.ts';
 
 /** Every start imports every command's file, so each loads what is heavy inside its action. */
 export function createProgram(): Command {
@@ -33,25 +29,14 @@ export function createProgram(): Command {
     })
     .addHelpText('after', examples('dev', 'create orders', 'enqueue orders order.json', 'work orders -- ./ship.sh'));
 
-  program.commandsGroup('Run:');
-  registerDev(program);
-  registerServe(program);
+  registerServers(program.commandsGroup('Run:'));
   registerToken(program);
-  program.commandsGroup('Queues:');
-  registerQueues(program);
-  program.commandsGroup('Send and receive:');
-  registerEnqueue(program);
+  registerQueues(program.commandsGroup('Queues:'));
+  registerEnqueue(program.commandsGroup('Send and receive:'));
   registerWork(program);
-  program.commandsGroup('Coordinate:');
-  registerBarrier(program);
-  registerLock(program);
-  program.commandsGroup('Look:');
-  registerStats(program);
-  registerWhy(program);
-  registerDoctor(program);
+  registerCoordination(program.commandsGroup('Coordinate:'));
+  registerStatus(program.commandsGroup('Look:'));
   registerMessages(program);
-  program.commandsGroup('Mend:');
-  registerRepairs(program);
-  registerHousekeeping(program);
+  registerRepairs(program.commandsGroup('Mend:'));
   return program.commandsGroup('Help:').helpCommand(true);
 }

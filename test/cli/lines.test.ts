@@ -1,7 +1,7 @@
 import { Readable } from 'node:stream';
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { linesOf } from '../../lib/cli/lines.ts';
+import { linesOf } from '../../lib/cli/shell/input.ts';
 
 async function split(chunks: Iterable<Buffer>) {
   const all = [];

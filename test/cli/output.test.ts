@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { table, visible } from '../../lib/cli/output.ts';
+import { table, visible } from '../../lib/cli/shell/output.ts';
 
 test('nothing that drives a terminal gets through', () => {
   expect(visible('\x1b[2J\x9b1m\x07\r\n\u202eé')).toBe('\\u001b[2J\\u009b1m\\u0007\\r\\n\\u202eé');

@@ -1,7 +1,7 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { parseDate } from '../../lib/cli/dates.ts';
-import { formatDuration, pairParser, parseDuration, parseInteger } from '../../lib/cli/values.ts';
+import { pairParser, parseDate, parseDuration, parseInteger } from '../../lib/cli/shell/flags.ts';
+import { formatDuration } from '../../lib/cli/shell/output.ts';
 
 test.each([
   ['250', 250],

@@ -1,9 +1,9 @@
 import { randomBytes } from 'node:crypto';
-import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { ListObjectsV2Command, PutObjectCommand, S3Client } from '@aws-sdk/client-s3';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, test } from 'vitest';
 import { testCli } from '../harness/cli.ts';
+import { damageObjects } from '../harness/damage.ts';
 import { testLine, until } from '../harness/line.ts';
 
 async function setUp(settings = {}, name = 'orders') {
@@ -131,21 +131,85 @@ test('the command does not outlive a worker that is killed', async () => {
   expect((await running.ended).stdout).toBe('abegan\n');
 });
 
-test('a body that fails its checksum in mid-stream fails its message, and the command never sees it end', async () => {
+test.each([
+  ['small', 100],
+  ['large', 3_000_000],
+])('no command is started for a %s body that is damaged, and its message is exhausted', async (_, size) => {
   const name = `damaged-${randomBytes(4).toString('hex')}`;
-  const { queue, cli, work } = await setUp({ maxAttempts: 1 }, name);
-  await queue.enqueue(Buffer.alloc(3_000_000, 'a'));
-  const s3 = new S3Client({ forcePathStyle: true, requestChecksumCalculation: 'WHEN_REQUIRED' });
-  onTestFinished(() => s3.destroy());
-  const Bucket = process.env.BUCKETLINE_S3_BUCKET;
-  const { Contents = [] } = await s3.send(new ListObjectsV2Command({ Bucket, Prefix: `${name}/` }));
-  const Key = Contents.find(({ Size }) => Size === 3_000_000)?.Key;
-  await s3.send(new PutObjectCommand({ Bucket, Key, Body: Buffer.alloc(3_000_000, 'b') }));
+  const { queue, cli, work } = await setUp({ inlineBytes: 0 }, name);
+  await queue.enqueue('body'.padEnd(size, 'a'));
+  await damageObjects(name, 'bodyaaa');
+  expect((await work('touch started; head -c 4', '--drain').ended).status).toBe(8);
+  expect(await queue.blocked()).toMatchObject([{ error: expect.stringMatching(/CORRUPT_PAYLOAD/) }]);
+  expect(existsSync(join(cli.folder, 'started'))).toBe(false);
+});
 
-  expect((await work('cat > body; touch whole', '--drain').ended).status).toBe(8);
-  expect(await queue.blocked()).toMatchObject([{ error: expect.stringContaining('checksum') }]);
-  expect(readFileSync(join(cli.folder, 'body')).length).toBeLessThan(3_000_000);
-  expect(existsSync(join(cli.folder, 'whole'))).toBe(false);
+test('a reader that outlives its command and its worker still gets the whole body', async () => {
+  const { queue, cli, work, touch } = await setUp();
+  await queue.enqueue(Buffer.alloc(3_000_000));
+  const reader = `for n in $(seq 1500); do [ -e go ] && break; sleep 0.02; done; wc -c`;
+  const running = work(`exec 3<&0; sh -c '${reader}' <&3 &`, '--drain');
+  await until(() => running.child.exitCode === 0);
+  touch('go');
+  expect((await running.ended).stdout.trim()).toBe('3000000');
+  expect(readdirSync(cli.folder)).toEqual(['go']);
+});
+
+test('a command may open /dev/stdin and /dev/stderr, and no temporary file has a name while it runs', async () => {
+  const { queue, cli } = await setUp({ maxAttempts: 1 });
+  const body = Buffer.from([0xef, 0xbb, 0xbf, 0xff, 0x00, 0x0d, 0x0a]);
+  await queue.enqueue(body);
+  const script = 'ls; cat /dev/stdin > body && echo copied > /dev/stderr';
+  const ended = await cli.run(['work', 'orders', '--drain', '--', 'sh', '-c', script], { env: { TMPDIR: cli.folder } });
+  expect(ended).toEqual({ status: 0, stdout: '', stderr: 'copied\n' });
+  expect(readFileSync(join(cli.folder, 'body'))).toEqual(body);
+});
+
+test.each([
+  ['echo "no such customer" >&2; exit 3', '"sh" ended with status 3. Standard error: no such customer'],
+  [
+    'echo "no such customer" >&2; kill -9 $$',
+    '"sh" ended with status 137, from SIGKILL. Standard error: no such customer',
+  ],
+])('the error of `%s` is stored with its standard error, which is also shown once', async (script, error) => {
+  const { queue, work } = await setUp({ maxAttempts: 1 });
+  await queue.enqueue('a');
+  const { stderr } = await work(script, '--drain').ended;
+  expect(await queue.blocked()).toMatchObject([{ error }]);
+  expect(stderr.match(/no such customer/g)).toHaveLength(1);
+});
+
+test('of a long standard error, all is shown and the end is stored, though it is read slowly', async () => {
+  const { queue, cli } = await setUp({ maxAttempts: 1 });
+  await queue.enqueue('a');
+  const script = 'yes "é😀" | head -n 500000 >&2; echo the cause >&2; exit 1';
+  const shell = `"$@" 2>&1 | (sleep 1; grep -c é)`;
+  expect((await cli.run(['work', 'orders', '--drain', '--', 'sh', '-c', script], { shell })).stdout).toBe('500000\n');
+  const [{ error }] = await queue.blocked();
+  expect(error).toMatch(/^"sh" ended with status 1\. Standard error: \[cut\] …[é😀 ]+the cause$/u);
+});
+
+// In these, each attempt finds whether a process of the one before it is alive. A zombie does not count.
+const CHECK_EARLIER = '[ -e pid ] && { ps -o stat= -p $(cat pid) | grep -qv Z && echo overlap || echo alone; exit 0; }';
+
+test('what a failed command left running is gone before its retry starts', async () => {
+  const { queue, work } = await setUp();
+  await queue.enqueue('a');
+  const running = work(`${CHECK_EARLIER}; sleep 40 & echo $! > pid; exit 1`, '--drain');
+  expect((await running.shows(/overlap|alone/))[0]).toBe('alone');
+});
+
+test('a command that ignores a second Ctrl-C is gone before another worker gets its message', async () => {
+  const { queue, work } = await setUp();
+  await queue.enqueue('a');
+  const script = `${CHECK_EARLIER}; trap "" TERM; echo $$ > pid; echo began; exec sleep 40`;
+  const first = work(script);
+  await first.shows(/began/);
+  const second = work(script);
+  await until(async () => (await queue.stats()).workers === 2);
+  const impatience = setInterval(() => first.child.kill('SIGINT'), 100);
+  await first.ended.finally(() => clearInterval(impatience));
+  expect((await second.shows(/overlap|alone/))[0]).toBe('alone');
 });
 
 test('once nobody reads the output, the worker stops and fails no message', async () => {

@@ -1,15 +1,15 @@
 import { type Command, Option } from 'commander';
+import { BatchError } from '../../core/enqueue-errors.ts';
+import { hasCode, messageOf } from '../../core/errors.ts';
 import { parseInput } from '../../core/input.ts';
 import type { MessageOptions } from '../../core/options.ts';
+import type { BatchOutcome } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
-import { withQueue } from '../connection.ts';
-import { parseDate } from '../dates.ts';
-import { EXIT, Failure } from '../exit.ts';
-import { asBody, type Input, openInput } from '../input.ts';
-import { count, examples, note, report } from '../output.ts';
-import { withProgress } from '../progress.ts';
-import { stopRequests } from '../signals.ts';
-import { pairParser, parseDuration, parseInteger } from '../values.ts';
+import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
+import { addJsonCommand, pairParser, parseDate, parseDuration, parseInteger } from '../shell/flags.ts';
+import { asBody, type Input, type InputLine, linesOf, openInput } from '../shell/input.ts';
+import { count, note, report, withProgress } from '../shell/output.ts';
+import { withQueue } from '../stores/connection.ts';
 
 interface Flags extends Omit<MessageOptions, 'attributes' | 'fanIn'> {
   lines?: boolean;
@@ -20,9 +20,14 @@ interface Flags extends Omit<MessageOptions, 'attributes' | 'fanIn'> {
 }
 
 export function registerEnqueue(program: Command): void {
-  program
-    .command('enqueue <queue> [file]')
-    .description('Add a file, or standard input, as a message')
+  addJsonCommand(
+    program,
+    'enqueue <queue> [file]',
+    'Add a file, or standard input, as a message',
+    'enqueue orders order.json --content-type application/json',
+    'enqueue orders orders.jsonl --lines --idempotency-key march-import',
+    'enqueue reminders note.txt --delay-ms 1h30m --attribute channel=email',
+  )
     .option('--lines', 'add one message for each line')
     .option('--group <group>', 'the group within which order holds')
     .option('--idempotency-key <key>', "makes a repeat harmless; with --lines, each line's key is <key>:<line number>")
@@ -33,15 +38,6 @@ export function registerEnqueue(program: Command): void {
     .option('--content-type <type>', "the body's media type")
     .addOption(new Option('--fan-in <name>', 'arrive at this fan-in when the message ends').conflicts('lines'))
     .option('--fan-in-member <member>', 'the member to arrive as')
-    .option('--json', 'print JSON')
-    .addHelpText(
-      'after',
-      examples(
-        'enqueue orders order.json --content-type application/json',
-        'enqueue orders orders.jsonl --lines --idempotency-key march-import',
-        'enqueue reminders note.txt --delay-ms 1h30m --attribute channel=email',
-      ),
-    )
     .action(enqueue);
 }
 
@@ -50,7 +46,7 @@ async function enqueue(name: string, file: string | undefined, flags: Flags): Pr
   if ((fanIn === undefined) !== (member === undefined)) {
     throw new Failure(EXIT.usage, 'Give --fan-in and --fan-in-member together.');
   }
-  // Checked now, and not after someone has typed or piped the input.
+  // The options are checked before someone has to type or pipe the input.
   const { messageOptionsSchema } = await import('../../core/options.ts');
   const given = { ...plain, attributes, fanIn: fanIn === undefined ? undefined : { name: fanIn, member } };
   const options = parseInput(messageOptionsSchema, given, 'option');
@@ -80,15 +76,45 @@ async function enqueueWhole(queue: Queue, input: Input, options: MessageOptions,
   await report(flags, result, result.id);
 }
 
+/** Sends one batch at a time. That bounds the memory, and nothing is sent after a failure, so a group has no gap. */
 async function enqueueLines(queue: Queue, input: Input, options: MessageOptions, flags: Flags): Promise<void> {
-  const { sendLines } = await import('../send-lines.ts');
   const signal = stopRequests().gently;
-  const sent = await withProgress(input.isTyped ? undefined : 'Enqueuing', (advance) =>
-    sendLines(queue, input.chunks(signal), options, {
-      signal,
-      onProgress: ({ enqueued, duplicates }) => advance(count(enqueued + duplicates, 'line'), input.fractionRead()),
-    }),
-  );
+  const sent = { enqueued: 0, duplicates: 0 };
+  let batch: InputLine[] = [];
+  let firstUnstored = 1;
+  let storedBeyond = 0;
+  const record = (results: BatchOutcome[]): void => {
+    const gap = results.findIndex((result) => 'error' in result);
+    for (const [index, result] of results.entries()) {
+      if ('error' in result) continue;
+      sent[result.duplicate ? 'duplicates' : 'enqueued']++;
+      if (gap >= 0 && index > gap) storedBeyond++;
+    }
+    firstUnstored = batch[gap]?.number ?? (batch.at(-1)?.number ?? 0) + 1;
+  };
+
+  await withProgress(input.isTyped ? undefined : 'Enqueuing', async (advance) => {
+    for await (batch of linesOf(input.chunks(signal))) {
+      signal.throwIfAborted();
+      const keyOf = (line: number): string | undefined => options.idempotencyKey && `${options.idempotencyKey}:${line}`;
+      const messages = batch.map(({ number, body }) => ({ ...options, body, idempotencyKey: keyOf(number) }));
+      record(await queue.enqueueBatch(messages));
+      advance(count(sent.enqueued + sent.duplicates, 'line'), input.fractionRead());
+    }
+  }).catch((error) => {
+    if (error instanceof BatchError) record(error.results);
+    const isUnknown = hasCode(error, 'OUTCOME_UNKNOWN');
+    const isInterrupt = signal.aborted && !(error instanceof BatchError);
+    const stored = sent.enqueued + sent.duplicates;
+    const rest = isUnknown
+      ? `Lines ${firstUnstored} to ${batch.at(-1)?.number} may or may not be stored.`
+      : `The first not stored is line ${firstUnstored}${storedBeyond ? `, and ${storedBeyond} of those stored come after it` : ''}.`;
+    const cause = isInterrupt ? 'Interrupted.' : messageOf(error instanceof BatchError ? error.cause : error);
+    throw new Failure(
+      isInterrupt ? EXIT.interrupted : statusOf(error),
+      `${cause.replace(/\.?$/, '.')} Stored ${count(stored, 'line')}.${stored > 0 || isUnknown ? ` ${rest}` : ''}`,
+    );
+  });
   const skipped = sent.duplicates > 0 ? `, and skipped ${count(sent.duplicates, 'duplicate')}` : '';
   await report(flags, sent, `Enqueued ${count(sent.enqueued, 'message')}${skipped}.`);
 }

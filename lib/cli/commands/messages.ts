@@ -1,11 +1,14 @@
+import { isUtf8 } from 'node:buffer';
 import type { Command } from 'commander';
+import { hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
-import type { BlockedMessage, PeekedMessage } from '../../core/types.ts';
-import { withQueue } from '../connection.ts';
-import { formatDate } from '../dates.ts';
-import { bodyOf, fieldsOf, previewOf, printListing, type View } from '../listings.ts';
-import { examples, note } from '../output.ts';
-import { parseCount } from '../values.ts';
+import { LIMITS } from '../../core/limits.ts';
+import type { BlockedMessage, MessageView, PeekedMessage } from '../../core/types.ts';
+import { addCommand, parseCount } from '../shell/flags.ts';
+import { formatDate, note, printListing, type View } from '../shell/output.ts';
+import { withQueue } from '../stores/connection.ts';
+
+const PREVIEW_CHARS = 60;
 
 interface PageFlags {
   limit?: number;
@@ -14,41 +17,33 @@ interface PageFlags {
 }
 
 export function registerMessages(program: Command): void {
-  const listing = (name: string, description: string, limit?: number): Command =>
-    program
-      .command(`${name} <queue>`)
-      .description(description)
+  const listing = (name: string, summary: string, example: string, limit?: number): Command =>
+    addCommand(program, `${name} <queue>`, summary, example)
       .option('--limit <n>', 'show at most this many', parseCount, limit)
       .option('--after <cursor>', 'go on from an earlier listing')
       .option('--json', 'print JSON, with bodies of up to 512 KiB');
 
-  listing('peek', 'Show the next messages without taking them', 10)
+  listing('peek', 'Show the next messages without taking them', 'peek orders --group customer-7 --limit 50', 10)
     .option('--group <group>', 'only this group')
-    .addHelpText('after', examples('peek orders --group customer-7 --limit 50'))
-    .action((name: string, flags: PageFlags & { limit: number; group?: string }) =>
-      withQueue(name, (queue) => {
-        const messages = queue.peek({ limit: flags.limit + 1, group: flags.group, after: flags.after });
-        return printPage(messages, flags, { none: `Found no messages in queue ${quote(name)}.`, ...PEEKED });
-      }),
-    );
+    .action(peek);
+  listing('blocked', 'Show the messages that block their groups', 'blocked orders').action(blocked);
+  listing('dead-letters', 'Show the messages that were given up', 'dead-letters orders --limit 20').action(deadLetters);
+}
 
-  listing('blocked', 'Show the messages that block their groups')
-    .addHelpText('after', examples('blocked orders'))
-    .action((name: string, flags: PageFlags) =>
-      withQueue(name, (queue) => {
-        const none = `Queue ${quote(name)} has no blocked groups.`;
-        return printPage(queue.blocked({ after: flags.after }), flags, { none, ...EXHAUSTED });
-      }),
-    );
+function peek(name: string, flags: PageFlags & { limit: number; group?: string }): Promise<void> {
+  const view = { none: `Found no messages in queue ${quote(name)}.`, ...PEEKED };
+  const { limit, group, after } = flags;
+  return withQueue(name, (queue) => printPage(queue.peek({ limit: limit + 1, group, after }), flags, view));
+}
 
-  listing('dead-letters', 'Show the messages that were given up')
-    .addHelpText('after', examples('dead-letters orders --limit 20 --json'))
-    .action((name: string, flags: PageFlags) =>
-      withQueue(name, (queue) => {
-        const none = `Queue ${quote(name)} has no dead letters.`;
-        return printPage(queue.deadLetters({ after: flags.after }), flags, { none, ...EXHAUSTED });
-      }),
-    );
+function blocked(name: string, flags: PageFlags): Promise<void> {
+  const view = { none: `Queue ${quote(name)} has no blocked groups.`, ...EXHAUSTED };
+  return withQueue(name, (queue) => printPage(queue.blocked({ after: flags.after }), flags, view));
+}
+
+function deadLetters(name: string, flags: PageFlags): Promise<void> {
+  const view = { none: `Queue ${quote(name)} has no dead letters.`, ...EXHAUSTED };
+  return withQueue(name, (queue) => printPage(queue.deadLetters({ after: flags.after }), flags, view));
 }
 
 async function printPage<T extends { cursor: string }>(
@@ -95,3 +90,30 @@ const EXHAUSTED: Omit<View<BlockedMessage>, 'none'> = {
     return { ...fieldsOf(message), attempts, failedAt, error, cursor, ...(await bodyOf(message)) };
   },
 };
+
+type ShownBody = { body: string } | { bodyBase64: string } | { bodyError: string } | Record<string, never>;
+
+/** One large or damaged body must not spoil the listing. */
+async function bodyOf(message: MessageView): Promise<ShownBody> {
+  if (message.size > LIMITS.sharedBodyBytes) return {};
+  try {
+    const bytes = await message.bytes();
+    return isUtf8(bytes) ? { body: bytes.toString() } : { bodyBase64: bytes.toString('base64') };
+  } catch (error) {
+    if (!hasCode(error, 'CORRUPT_PAYLOAD')) throw error;
+    return { bodyError: error.message };
+  }
+}
+
+async function previewOf(message: MessageView): Promise<string> {
+  const shown = await bodyOf(message);
+  if ('bodyError' in shown) return '(damaged)';
+  if (!('body' in shown)) return 'bodyBase64' in shown ? '(binary)' : '(large)';
+  const start = [...shown.body.slice(0, 2 * PREVIEW_CHARS)].slice(0, PREVIEW_CHARS).join('');
+  return start === shown.body ? start : `${start}…`;
+}
+
+/** Gives the fields that every listed message has. */
+function fieldsOf({ id, group, priority, attributes, contentType, size, enqueuedAt }: MessageView): object {
+  return { id, group, priority, attributes, contentType, size, enqueuedAt };
+}

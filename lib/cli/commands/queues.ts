@@ -1,56 +1,52 @@
 import type { Command } from 'commander';
 import { quote } from '../../core/input.ts';
-import { confirm } from '../confirm.ts';
-import { withLine, withQueue } from '../connection.ts';
-import { formatDate } from '../dates.ts';
-import { EXIT, Failure } from '../exit.ts';
-import { printListing } from '../listings.ts';
-import { examples, report } from '../output.ts';
-import { withProgress } from '../progress.ts';
-import { addSettingFlags, type SettingFlags, settingsFrom, settingsTable, withoutSecrets } from '../settings.ts';
-import { parseInteger, parseWord } from '../values.ts';
+import type { Settings, SettingsInput } from '../../core/settings.ts';
+import { EXIT, Failure } from '../shell/exit.ts';
+import { addCommand, addJsonCommand, pairParser, parseDuration, parseInteger, parseWord } from '../shell/flags.ts';
+import type { JsonFlag } from '../shell/output.ts';
+import { confirm, formatDate, formatDuration, printListing, report, table, withProgress } from '../shell/output.ts';
+import { withLine, withQueue } from '../stores/connection.ts';
 
-type Flags = SettingFlags & { json?: boolean };
+/** `false` comes from a `--no-` flag. */
+interface SettingFlags extends Omit<SettingsInput, 'target' | 'source' | 'handlerTimeoutMs'> {
+  handlerTimeoutMs?: number | false;
+  target?: string | false;
+  targetTimeoutMs?: number;
+  targetConcurrency?: number;
+  targetHeader?: Record<string, string>;
+  source?: string | false;
+  sourceSecretEnv?: string;
+  sourceGroupFrom?: string;
+}
+
+type Flags = SettingFlags & JsonFlag;
 
 export function registerQueues(program: Command): void {
-  const create = program
-    .command('create <queue>')
-    .description('Make a queue; doing it again is harmless')
+  const create = addJsonCommand(
+    program,
+    'create <queue>',
+    'Make a queue; doing it again is harmless',
+    'create orders',
+    'create orders --ordering group --max-attempts 5 --retry-delay-ms 2s',
+    'create hooks --target http://localhost:3000/hooks',
+  )
     .option('--ordering <kind>', '"strict" (the default), "group" or "none"', parseWord)
     .option('--partitions <n>', 'split the queue, for many workers', parseInteger);
-  addSettingFlags(create)
-    .option('--json', 'print JSON')
-    .addHelpText(
-      'after',
-      examples(
-        'create orders',
-        'create orders --ordering group --max-attempts 5 --retry-delay-ms 2s',
-        'create hooks --target http://localhost:3000/hooks',
-      ),
-    )
-    .action(createQueue);
+  addSettingFlags(create).action(createQueue);
 
-  addSettingFlags(program.command('update <queue>').description("Change a queue's settings"))
+  const updates = ['update orders --handler-timeout-ms 1h30m', 'update hooks --no-target'];
+  addSettingFlags(addJsonCommand(program, 'update <queue>', "Change a queue's settings", ...updates))
     .option('--no-handler-timeout-ms', 'let an attempt run without limit')
     .option('--no-target', 'stop delivering')
     .option('--no-source', 'stop taking webhooks')
-    .option('--json', 'print JSON')
-    .addHelpText('after', examples('update orders --handler-timeout-ms 1h30m', 'update hooks --no-target'))
     .action(updateQueue);
 
-  program
-    .command('list')
-    .description('List the queues')
+  addCommand(program, 'list', 'List the queues', 'list')
     .option('--json', 'print JSON, with every setting')
-    .addHelpText('after', examples('list'))
     .action(listQueues);
 
-  program
-    .command('delete <queue>')
-    .description('Remove a queue and all its messages')
+  addJsonCommand(program, 'delete <queue>', 'Remove a queue and all its messages', 'delete orders --yes')
     .option('-y, --yes', 'do not ask first')
-    .option('--json', 'print JSON')
-    .addHelpText('after', examples('delete orders --yes'))
     .action(deleteQueue);
 }
 
@@ -75,7 +71,7 @@ function updateQueue(name: string, { json, ...flags }: Flags): Promise<void> {
   });
 }
 
-function listQueues(flags: { json?: boolean }): Promise<void> {
+function listQueues(flags: JsonFlag): Promise<void> {
   return withLine((line) =>
     printListing(line.listQueues(), flags, {
       none: 'There are no queues. Make one with: bucketline create <queue>',
@@ -98,4 +94,87 @@ function deleteQueue(name: string, flags: { yes?: boolean; json?: boolean }): Pr
     await withProgress('Deleting', () => line.deleteQueue(name));
     await report(flags, { name, deleted: true }, `Deleted queue ${quote(name)}.`);
   });
+}
+
+/** Adds a flag for each setting that can be changed after a queue is made. */
+function addSettingFlags(command: Command): Command {
+  return command
+    .option('--max-attempts <n>', 'attempts before a message is exhausted', parseInteger)
+    .option('--retry-delay-ms <duration>', 'wait before the first retry; it doubles', parseDuration)
+    .option('--max-retry-delay-ms <duration>', 'longest wait between attempts', parseDuration)
+    .option('--on-exhausted <action>', '"block" its group, or "dead-letter" the message', parseWord)
+    .option('--handler-timeout-ms <duration>', 'how long one attempt may run', parseDuration)
+    .option('--dedupe-window-ms <duration>', 'how long an idempotency key is remembered', parseDuration)
+    .option('--retain-ms <duration>', 'how long finished messages stay for replay', parseDuration)
+    .option('--bucket-entries <n>', 'entries in a bucket before it is sealed', parseInteger)
+    .option('--inline-bytes <n>', 'largest segment that skips S3', parseInteger)
+    .option('--target <url>', 'POST each message here')
+    .option('--target-timeout-ms <duration>', 'how long the target may take', parseDuration)
+    .option('--target-concurrency <n>', 'deliveries at once', parseInteger)
+    .option('--target-header <name:value>', 'a header for each delivery; repeat for more', pairParser(':'))
+    .option('--source <provider>', 'take the webhooks of this provider, such as github', parseWord)
+    .option('--source-secret-env <name>', "the server's variable that holds the provider's secret")
+    .option('--source-group-from <path>', "where in a webhook to find the message's group");
+}
+
+/** A flag changes one part of a `stored` target or source and keeps the others. The library checks the result. */
+function settingsFrom(flags: SettingFlags, stored?: Settings): SettingsInput {
+  const {
+    target: url,
+    targetTimeoutMs: timeoutMs,
+    targetConcurrency: concurrency,
+    targetHeader,
+    source: provider,
+    sourceSecretEnv: secretEnv,
+    sourceGroupFrom: groupFrom,
+    handlerTimeoutMs,
+    ...plain
+  } = flags;
+  const headers =
+    targetHeader && Object.fromEntries(Object.entries(targetHeader).map(([name, value]) => [name, value.trim()]));
+  // Headers are often credentials, which must not follow the target to another host.
+  const moves = url && stored?.target && URL.parse(url)?.origin !== URL.parse(stored.target.url)?.origin;
+  const keptTarget = moves ? { ...stored.target, headers: {} } : stored?.target;
+  const target = url === false ? null : changed(keptTarget, { url, timeoutMs, concurrency, headers });
+  const source = provider === false ? null : changed(stored?.source, { provider, secretEnv, groupFrom });
+  if (target && !('url' in target)) throw new Failure(EXIT.usage, 'The queue has no target. Add --target <url>.');
+  if (source && !('provider' in source && 'secretEnv' in source)) {
+    throw new Failure(EXIT.usage, 'A source needs both --source and --source-secret-env.');
+  }
+  return given({ ...plain, handlerTimeoutMs: handlerTimeoutMs === false ? null : handlerTimeoutMs, target, source });
+}
+
+function changed(stored: object | undefined, parts: object): object | undefined {
+  return Object.keys(given(parts)).length > 0 ? { ...stored, ...given(parts) } : undefined;
+}
+
+function given(values: object): object {
+  return Object.fromEntries(Object.entries(values).filter(([, value]) => value !== undefined));
+}
+
+/** Output ends up in logs and tickets, so the values of a target's headers stay out of it. */
+function withoutSecrets(settings: Settings): Settings {
+  if (!settings.target) return settings;
+  const headers = Object.fromEntries(Object.keys(settings.target.headers).map((name) => [name, '(hidden)']));
+  return { ...settings, target: { ...settings.target, headers } };
+}
+
+/** Shows each setting under the name of its flag. */
+function settingsTable({ target, source, ...plain }: Settings): string[] {
+  const flags = {
+    ...plain,
+    target: target?.url,
+    targetTimeoutMs: target?.timeoutMs,
+    targetConcurrency: target?.concurrency,
+    targetHeader: Object.keys(target?.headers ?? {}).join(', ') || undefined,
+    source: source?.provider,
+    sourceSecretEnv: source?.secretEnv,
+    sourceGroupFrom: source?.groupFrom,
+  };
+  return table(
+    Object.entries(given(flags)).map(([name, value]) => ({
+      setting: name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`),
+      value: name.endsWith('Ms') ? formatDuration(value) : String(value),
+    })),
+  );
 }

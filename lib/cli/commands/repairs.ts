@@ -1,92 +1,129 @@
 import type { Command } from 'commander';
+import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Queue } from '../../library/queue.ts';
-import { withQueue } from '../connection.ts';
-import { count, examples, report } from '../output.ts';
-import { withProgress } from '../progress.ts';
-
-/** A call on a queue that takes a message's id at most. */
-interface Repair {
-  usage: string;
-  description: string;
-  /** Resolves to the result for `--json`, and to the same in words. */
-  run(queue: Queue, id: string): Promise<[object, string]>;
-}
-
-const REPAIRS: Repair[] = [
-  {
-    usage: 'pause <queue>',
-    description: 'Stop handing out messages; enqueues go on',
-    async run(queue) {
-      await queue.pause();
-      return [{ paused: true }, `Paused queue ${quote(queue.name)}.`];
-    },
-  },
-  {
-    usage: 'resume <queue>',
-    description: 'Hand out messages again',
-    async run(queue) {
-      await queue.resume();
-      return [{ paused: false }, `Resumed queue ${quote(queue.name)}.`];
-    },
-  },
-  {
-    usage: 'release <queue> <id>',
-    description: 'Take a message from a hung worker',
-    async run(queue, id) {
-      await queue.release(id);
-      return [{ released: 1 }, `Released message ${id}.`];
-    },
-  },
-  {
-    usage: 'retry <queue> [id]',
-    description: 'Try a blocked message again, or all of them',
-    async run(queue, id?: string) {
-      const retried = await queue.retry(id);
-      return [{ retried }, `${count(retried, 'message')} will be tried again.`];
-    },
-  },
-  {
-    usage: 'skip <queue> <id>',
-    description: 'Move a blocked message to the dead letters',
-    async run(queue, id) {
-      await queue.skip(id);
-      return [{ skipped: 1 }, `Moved message ${id} to the dead letters.`];
-    },
-  },
-  {
-    usage: 'redrive <queue> [id]',
-    description: 'Put a dead letter back in the queue, or all of them',
-    async run(queue, id?: string) {
-      const redriven = await queue.redrive(id);
-      return [{ redriven }, `Put ${count(redriven, 'dead letter')} back in the queue.`];
-    },
-  },
-  {
-    usage: 'discard <queue> <id>',
-    description: 'Remove a dead letter for good',
-    async run(queue, id) {
-      await queue.discard(id);
-      return [{ discarded: 1 }, `Discarded dead letter ${id}.`];
-    },
-  },
-];
+import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
+import { addJsonCommand, parseDate } from '../shell/flags.ts';
+import type { JsonFlag } from '../shell/output.ts';
+import { confirm, count, report, table, withProgress } from '../shell/output.ts';
+import { withLine, withQueue } from '../stores/connection.ts';
 
 export function registerRepairs(program: Command): void {
-  for (const { usage, description, run } of REPAIRS) {
+  /** Adds a command that makes one call on a queue. `run` resolves to the result for `--json`, and to it in words. */
+  const repair = (
+    usage: string,
+    summary: string,
+    run: (queue: Queue, id: string) => Promise<[object, string]>,
+  ): void => {
     const example = usage.replace('<queue>', 'orders').replace('<id>', '"$id"');
     const shown = new Set([example.replace(' [id]', ''), example.replace('[id]', '"$id"')]);
-    const command = program
-      .command(usage)
-      .description(description)
-      .option('--json', 'print JSON')
-      .addHelpText('after', examples(...shown));
-    command.action(() => {
+    const command: Command = addJsonCommand(program, usage, summary, ...shown).action(() => {
       const [name, id] = command.processedArgs;
-      return withQueue(name, async (queue) => {
-        const [result, words] = await withProgress('Working', () => run(queue, id));
-        await report(command.opts(), result, words);
-      });
+      return withQueue(name, async (queue) =>
+        report(command.opts(), ...(await withProgress('Working', () => run(queue, id)))),
+      );
     });
+  };
+
+  repair('pause <queue>', 'Stop handing out messages; enqueues go on', async (queue) => {
+    await queue.pause();
+    return [{ paused: true }, `Paused queue ${quote(queue.name)}.`];
+  });
+  repair('resume <queue>', 'Hand out messages again', async (queue) => {
+    await queue.resume();
+    return [{ paused: false }, `Resumed queue ${quote(queue.name)}.`];
+  });
+  repair('release <queue> <id>', 'Take a message from a hung worker', async (queue, id) => {
+    await queue.release(id);
+    return [{ released: 1 }, `Released message ${id}.`];
+  });
+  repair('retry <queue> [id]', 'Try a blocked message again, or all of them', async (queue, id?: string) => {
+    const retried = await queue.retry(id);
+    return [{ retried }, `${count(retried, 'message')} will be tried again.`];
+  });
+  repair('skip <queue> <id>', 'Move a blocked message to the dead letters', async (queue, id) => {
+    await queue.skip(id);
+    return [{ skipped: 1 }, `Moved message ${id} to the dead letters.`];
+  });
+  repair('redrive <queue> [id]', 'Put a dead letter back in the queue, or all of them', async (queue, id?: string) => {
+    const redriven = await queue.redrive(id);
+    return [{ redriven }, `Put ${count(redriven, 'dead letter')} back in the queue.`];
+  });
+  repair('discard <queue> <id>', 'Remove a dead letter for good', async (queue, id) => {
+    await queue.discard(id);
+    return [{ discarded: 1 }, `Discarded dead letter ${id}.`];
+  });
+
+  addJsonCommand(
+    program,
+    'replay <queue>',
+    'Enqueue finished messages again, in their order',
+    'replay orders --since "2h ago"',
+    'replay orders --until 2027-03-01T09:00Z',
+  )
+    .option('--since <time>', 'from this time', parseDate)
+    .option('--until <time>', 'up to this time', parseDate)
+    .option('--group <group>', 'only this group')
+    .action(replay);
+
+  addJsonCommand(
+    program,
+    'purge <queue>',
+    "Remove a queue's waiting, blocked and delayed messages",
+    'purge orders --yes',
+  )
+    .option('-y, --yes', 'do not ask first')
+    .action(purge);
+
+  addJsonCommand(program, 'sweep', 'Run one pass of housekeeping now', 'sweep').action(sweep);
+}
+
+function replay(
+  name: string,
+  { json, ...range }: JsonFlag & { since?: Date; until?: Date; group?: string },
+): Promise<void> {
+  if (range.since && range.until && range.since > range.until) {
+    throw new Failure(EXIT.usage, '--since is later than --until. Swap them.');
   }
+  return withQueue(name, async (queue) => {
+    const signal = stopRequests().gently;
+    let replayed = 0;
+    try {
+      replayed = await withProgress('Replaying', (advance) => {
+        const onProgress = (soFar: number): void => {
+          replayed = soFar;
+          advance(count(soFar, 'message'));
+        };
+        return queue.replay({ ...range, signal, onProgress });
+      });
+      signal.throwIfAborted();
+    } catch (error) {
+      const soFar = `Replayed ${count(replayed, 'message')}, and then`;
+      if (signal.aborted) throw new Failure(EXIT.interrupted, `${soFar} was interrupted.`);
+      throw replayed === 0 ? error : new Failure(statusOf(error), `${soFar} failed: ${messageOf(error)}`);
+    }
+    await report({ json }, { replayed }, `Replayed ${count(replayed, 'message')}.`);
+  });
+}
+
+function purge(name: string, flags: { yes?: boolean; json?: boolean }): Promise<void> {
+  return withQueue(name, async (queue) => {
+    if (!flags.yes) {
+      const { waiting, delayed } = await queue.stats();
+      await confirm(`This removes ${count(waiting + delayed, 'message')} from queue ${quote(name)} for good.`);
+    }
+    const purged = await withProgress('Purging', () => queue.purge());
+    await report(flags, { purged }, `Purged ${count(purged, 'message')}.`);
+  });
+}
+
+function sweep(flags: JsonFlag): Promise<void> {
+  return withLine(async (line) => {
+    const result = await withProgress('Sweeping', () => line.sweep());
+    const rows = Object.entries(result).map(([name, number]) => ({
+      swept: name.replace(/[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`),
+      count: number,
+    }));
+    await report(flags, result, ...table(rows));
+  });
 }

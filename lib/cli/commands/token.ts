@@ -1,25 +1,24 @@
 import type { Command } from 'commander';
-import { withConnection } from '../connection.ts';
-import { formatDate } from '../dates.ts';
-import { printListing } from '../listings.ts';
-import { examples, note, report } from '../output.ts';
-import { parseList } from '../values.ts';
+import { addCommand, addJsonCommand, parseList } from '../shell/flags.ts';
+import type { JsonFlag } from '../shell/output.ts';
+import { formatDate, note, printListing, report } from '../shell/output.ts';
+import { withConnection } from '../stores/connection.ts';
 
 const CREATE_EXAMPLE = 'token create --scopes enqueue,read --queues orders';
 
 export function registerToken(program: Command): void {
-  const token = program
-    .command('token')
-    .description('Make, list and revoke tokens for the HTTP API')
-    .addHelpText('after', examples(CREATE_EXAMPLE, 'token list', 'token revoke "$id"'));
+  const token = addCommand(
+    program,
+    'token',
+    'Make, list and revoke tokens for the HTTP API',
+    CREATE_EXAMPLE,
+    'token list',
+    'token revoke "$id"',
+  );
 
-  token
-    .command('create')
-    .description('Make a token and print it, this once')
+  addJsonCommand(token, 'create', 'Make a token and print it, this once', CREATE_EXAMPLE)
     .requiredOption('--scopes <list>', 'any of enqueue, consume and read', parseList)
     .option('--queues <list>', 'the queues that it may use (default: all)', parseList)
-    .option('--json', 'print JSON')
-    .addHelpText('after', examples(CREATE_EXAMPLE))
     .action((flags: { scopes: string[]; queues?: string[]; json?: boolean }) =>
       withConnection(async ({ stores }) => {
         const { createToken } = await import('../../http/pipeline/tokens.ts');
@@ -30,37 +29,28 @@ export function registerToken(program: Command): void {
       }),
     );
 
-  token
-    .command('list')
-    .description('List the tokens, without their secrets')
-    .option('--json', 'print JSON')
-    .addHelpText('after', examples('token list'))
-    .action((flags: { json?: boolean }) =>
-      withConnection(async ({ stores }) => {
-        const { listTokens } = await import('../../http/pipeline/tokens.ts');
-        await printListing(await listTokens(stores), flags, {
-          none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
-          json: (info) => info,
-          row: ({ id, scopes, queues, createdAt }) => ({
-            id,
-            scopes: scopes.join(','),
-            queues: queues?.join(',') ?? '(all)',
-            created: formatDate(createdAt),
-          }),
-        });
-      }),
-    );
+  addJsonCommand(token, 'list', 'List the tokens, without their secrets', 'token list').action((flags: JsonFlag) =>
+    withConnection(async ({ stores }) => {
+      const { listTokens } = await import('../../http/pipeline/tokens.ts');
+      await printListing(await listTokens(stores), flags, {
+        none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
+        json: (info) => info,
+        row: ({ id, scopes, queues, createdAt }) => ({
+          id,
+          scopes: scopes.join(','),
+          queues: queues?.join(',') ?? '(all)',
+          created: formatDate(createdAt),
+        }),
+      });
+    }),
+  );
 
-  token
-    .command('revoke <id>')
-    .description('Make a token useless')
-    .option('--json', 'print JSON')
-    .addHelpText('after', examples('token revoke "$id"'))
-    .action((id: string, flags: { json?: boolean }) =>
+  addJsonCommand(token, 'revoke <id>', 'Make a token useless', 'token revoke "$id"').action(
+    (id: string, flags: JsonFlag) =>
       withConnection(async ({ stores }) => {
         const { revokeToken } = await import('../../http/pipeline/tokens.ts');
         await revokeToken(stores, id);
         await report(flags, { id, revoked: true }, `Revoked token ${id}.`);
       }),
-    );
+  );
 }

@@ -1,18 +1,17 @@
 import type { Command } from 'commander';
+import { sleep } from '../../core/deadline.ts';
+import { hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
+import type { Stats } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
-import { withQueue } from '../connection.ts';
-import { type Drained, untilDrained } from '../drained.ts';
-import { EXIT, Failure } from '../exit.ts';
-import { Jobs } from '../jobs.ts';
-import { count, examples, note } from '../output.ts';
-import { aborted, stopRequests } from '../signals.ts';
-import { parseCount } from '../values.ts';
+import { aborted, EXIT, Failure, stopRequests } from '../shell/exit.ts';
+import { addCommand, parseCount } from '../shell/flags.ts';
+import { count, note } from '../shell/output.ts';
+import { withQueue } from '../stores/connection.ts';
+import { Jobs } from './jobs.ts';
 
-interface Flags {
-  concurrency: number;
-  drain?: boolean;
-}
+const FIRST_LOOK_MS = 25;
+const SLOWEST_LOOK_MS = 500;
 
 const ABOUT_THE_COMMAND = `
 The command reads the body on standard input. Exit status 0 finishes the message,
@@ -22,44 +21,76 @@ and any other fails the attempt. It finds these in its environment:
   BUCKETLINE_ATTRIBUTES (JSON) and BUCKETLINE_ATTRIBUTE_<NAME>`;
 
 export function registerWork(program: Command): void {
-  program
-    .command('work <queue> <command...>')
+  addCommand(
+    program,
+    'work <queue> <command...>',
+    'Run a command for each message',
+    'work orders --concurrency 8 -- ./ship.sh',
+    'work orders --drain -- jq .total',
+  )
     .usage('<queue> [options] -- <command...>')
-    .description('Run a command for each message')
     .option('--concurrency <n>', 'commands at once, as far as the ordering allows', parseCount, 1)
     .option('--drain', 'exit once the queue is empty; with status 8 if it is blocked or paused')
     .showHelpAfterError('(Options of your own command go after "--": bucketline work <queue> -- <command...>)')
     .addHelpText('after', ABOUT_THE_COMMAND)
-    .addHelpText('after', examples('work orders --concurrency 8 -- ./ship.sh', 'work orders --drain -- jq .total'))
-    .action((name: string, command: string[], flags: Flags) => withQueue(name, (queue) => work(queue, command, flags)));
+    .action((name: string, command: string[], flags) => withQueue(name, (queue) => work(queue, command, flags)));
 }
 
-async function work(queue: Queue, command: string[], { concurrency, drain }: Flags): Promise<void> {
+async function work(queue: Queue, command: string[], flags: { concurrency: number; drain?: boolean }): Promise<void> {
   const { gently, now } = stopRequests();
-  const jobs = new Jobs(queue, command, concurrency);
-  if (!drain && process.stderr.isTTY) note(`Waiting for messages in queue ${quote(queue.name)}. Ctrl-C stops.`);
+  const jobs = new Jobs(queue, command, flags.concurrency);
+  if (!flags.drain && process.stderr.isTTY) note(`Waiting for messages in queue ${quote(queue.name)}. Ctrl-C stops.`);
 
-  let drained: Drained | undefined;
+  let left: Stats | undefined;
   try {
-    const ended = drain ? untilDrained(queue, () => jobs.running > 0, jobs.halted) : aborted(jobs.halted);
-    drained = (await Promise.race([ended, aborted(gently), aborted(jobs.halted)])) ?? undefined;
+    const draining = flags.drain ? [untilDrained(queue, jobs)] : [];
+    left = (await Promise.race([...draining, aborted(gently), aborted(jobs.halted)])) ?? undefined;
   } finally {
     if (gently.aborted && jobs.running > 0) {
       note(`Waiting for ${count(jobs.running, 'running command')}. Ctrl-C again stops at once.`);
     }
     await jobs.stop(now);
   }
-  if (drained) conclude(queue.name, drained);
-  else if (drain && gently.aborted) throw new Failure(EXIT.interrupted, 'Stopped before the queue was drained.');
+  if (left) conclude(queue.name, left);
+  else if (flags.drain && gently.aborted) throw new Failure(EXIT.interrupted, 'Stopped before the queue was drained.');
 }
 
-function conclude(name: string, { state, stats }: Drained): void {
-  if (state === 'paused') {
+/** Says what a drain has left in the queue, and fails if that is stuck. */
+function conclude(name: string, { waiting, inFlight, delayed, paused, blockedGroups }: Stats): void {
+  if (paused && waiting + inFlight + delayed > 0) {
     throw new Failure(EXIT.stuck, `Queue ${quote(name)} is paused. Let it go on with: bucketline resume ${name}`);
   }
-  if (state === 'blocked') {
-    const groups = count(stats.blockedGroups, 'blocked group');
+  if (waiting > 0) {
+    const groups = count(blockedGroups, 'blocked group');
     throw new Failure(EXIT.stuck, `Queue ${quote(name)} has ${groups}. See why with: bucketline blocked ${name}`);
   }
-  if (stats.delayed > 0) note(`Left ${count(stats.delayed, 'delayed message')} for later.`);
+  if (delayed > 0) note(`Left ${count(delayed, 'delayed message')} for later.`);
+}
+
+/** Resolves to the queue's counts once the jobs have nothing more to wait for, or to nothing if they halt first. */
+async function untilDrained(queue: Queue, jobs: Jobs): Promise<Stats | undefined> {
+  for (let pauseMs = FIRST_LOOK_MS; !jobs.halted.aborted; pauseMs = Math.min(2 * pauseMs, SLOWEST_LOOK_MS)) {
+    try {
+      const stats = jobs.running === 0 && (await queue.stats());
+      if (!stats) pauseMs = FIRST_LOOK_MS;
+      else if (await isDrained(queue, stats)) return stats;
+    } catch (error) {
+      // The worker reports an outage, and carries on after it.
+      if (!hasCode(error, 'UNAVAILABLE')) throw error;
+    }
+    await sleep(pauseMs, jobs.halted);
+  }
+  return undefined;
+}
+
+async function isDrained(queue: Queue, stats: Stats): Promise<boolean> {
+  if (stats.paused || stats.waiting + stats.inFlight + stats.delayed === 0) return true;
+  if (stats.inFlight > 0 || (stats.waiting > 0 && stats.blockedGroups === 0)) return false;
+
+  // A long retry may wait among the delayed messages, so whatever is due as soon as a retry could be is waited for.
+  const [dueMs = Infinity, { settings }] = await Promise.all([queue.nextDueMs(), queue.info()]);
+  if (dueMs <= settings.maxRetryDelayMs) return false;
+  // If the counts have changed, nothing may have seemed due only because a worker had just taken it.
+  const after = await queue.stats();
+  return (['waiting', 'inFlight', 'delayed', 'blockedGroups'] as const).every((key) => after[key] === stats[key]);
 }

@@ -1,5 +1,24 @@
-import { InvalidArgumentError } from 'commander';
-import prettyMilliseconds from 'pretty-ms';
+import { type Command, InvalidArgumentError } from 'commander';
+import { parseInstant } from '../../core/instant.ts';
+
+/** Gives the end of a command's `--help`. Each example is what follows the word `bucketline`. */
+export function examples(...commands: string[]): string {
+  return `\nExample${commands.length > 1 ? 's' : ''}:\n${commands.map((command) => `  $ bucketline ${command}`).join('\n')}`;
+}
+
+/** Adds a command, whose `--help` ends with the examples. */
+export function addCommand(parent: Command, usage: string, summary: string, ...shown: string[]): Command {
+  return parent
+    .command(usage)
+    .summary(summary)
+    .description(summary)
+    .addHelpText('after', examples(...shown));
+}
+
+/** Adds a command that prints its result for people, or with `--json` for programs. */
+export function addJsonCommand(...command: Parameters<typeof addCommand>): Command {
+  return addCommand(...command).option('--json', 'print JSON');
+}
 
 const UNITS: [RegExp, number][] = [
   [/^(ms|msecs?|millis(econds?)?)$/, 1],
@@ -10,7 +29,7 @@ const UNITS: [RegExp, number][] = [
   [/^(w|weeks?)$/, 604_800_000],
 ];
 
-/** Milliseconds, from `90s`, `1h30m`, `1.5 days` or a bare number. All of the text must make sense. */
+/** Reads `90s`, `1h30m`, `1.5 days` or a bare number as milliseconds. It refuses text with anything left over. */
 export function parseDuration(typed: string): number {
   const text = typed.trim();
   if (/^\d+$/.test(text)) return Number(text);
@@ -25,16 +44,6 @@ export function parseDuration(typed: string): number {
   return Math.round(total);
 }
 
-/** In a form that `parseDuration` reads. */
-export function formatDuration(ms: number): string {
-  return prettyMilliseconds(ms, { hideYear: true, separateMilliseconds: true }).replaceAll(' ', '');
-}
-
-/** Rounded, for reading at a glance. */
-export function formatAge(ms: number): string {
-  return prettyMilliseconds(Math.max(ms, 0), { unitCount: 2, secondsDecimalDigits: 0 });
-}
-
 export function parseInteger(typed: string): number {
   if (!/^\s*\d+(_\d+)*\s*$/.test(typed)) throw new InvalidArgumentError('Give a whole number, in digits alone.');
   return Number(typed.replaceAll('_', ''));
@@ -46,19 +55,19 @@ export function parseCount(typed: string): number {
   return number;
 }
 
-/** For a word from a fixed set, which the library checks. */
+/** Reads a word from a fixed set. The library checks that it is one of them. */
 export function parseWord(typed: string): string {
   return typed.trim().toLowerCase();
 }
 
-/** For a flag that takes `a,b` and may be repeated. */
+/** Reads `a,b`, and adds it to what earlier uses of the flag gave. */
 export function parseList(typed: string, earlier: string[] = []): string[] {
   return [...earlier, ...typed.split(/[\s,]+/).filter(Boolean)];
 }
 
 type Pairs = Record<string, string>;
 
-/** For a flag that takes a name, the separator and a value, and may be repeated. */
+/** Makes a reader for a flag that takes a name, the separator and a value, and may be repeated. */
 export function pairParser(separator: string): (typed: string, earlier?: Pairs) => Pairs {
   return (typed, earlier = {}) => {
     const at = typed.indexOf(separator);
@@ -73,4 +82,14 @@ export function parsePort(typed: string): number {
   const port = parseInteger(typed);
   if (port > 65_535) throw new InvalidArgumentError('A port is at most 65535, and 0 picks a free one.');
   return port;
+}
+
+/** Reads a time, which may also be "now", "2h ago" or "in 2h". */
+export function parseDate(typed: string): Date {
+  const relative = /^\s*(?:in\s+(?<ahead>.*[a-z])|(?<ago>.*[a-z])\s+ago)\s*$/i.exec(typed)?.groups;
+  if (relative?.ahead) return new Date(Date.now() + parseDuration(relative.ahead));
+  if (relative?.ago) return new Date(Date.now() - parseDuration(relative.ago));
+  const moment = /^\s*now\s*$/i.test(typed) ? new Date() : parseInstant(typed);
+  if (moment instanceof Date) return moment;
+  throw new InvalidArgumentError(`${moment} A time may also be "2h ago" or "in 2h".`);
 }

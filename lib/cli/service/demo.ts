@@ -8,14 +8,14 @@ import { LOOPBACK } from '../../../infra/local/server-process.ts';
 import { sleep } from '../../core/deadline.ts';
 import { hasCode, messageOf } from '../../core/errors.ts';
 import type { Line } from '../../library/line.ts';
-import { count, print } from '../output.ts';
+import { count, print } from '../shell/output.ts';
 
 const DEMO_QUEUE = 'demo';
 const SAMPLES = ['placed', 'paid', 'packed', 'shipped', 'delivered'].map((event, index) =>
   JSON.stringify({ step: index + 1, order: 'A-1042', event }),
 );
 const SHOWN_CHARS = 200;
-const PATIENCE_MS = 10_000;
+const WAIT_MS = 10_000;
 
 export interface Demo {
   queue: string;
@@ -43,7 +43,7 @@ export async function withDemo(line: Line, work: (demo: Demo) => Promise<void>):
     await print('', `Posting ${count(SAMPLES.length, 'message')} to ${url}/queues/${DEMO_QUEUE}/messages.`);
     await print('Each is stored in S3, ordered by ZooKeeper, and delivered, signed, to a local target:', '');
     for (const body of SAMPLES) await post(url, body, signal);
-    const deadline = performance.now() + PATIENCE_MS;
+    const deadline = performance.now() + WAIT_MS;
     while (awaited.size > 0 && performance.now() < deadline && !signal.aborted) await sleep(20);
     if (awaited.size > 0 && !signal.aborted) await print(`Some are still to come. See: bucketline stats ${DEMO_QUEUE}`);
   };

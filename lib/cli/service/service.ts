@@ -1,14 +1,13 @@
-import { sleep } from '../core/deadline.ts';
-import { messageOf } from '../core/errors.ts';
-import { MINUTE_MS } from '../core/limits.ts';
-import type { Logger } from '../core/logger.ts';
-import { listen } from '../http/server.ts';
-import type { Connection } from '../library/connect.ts';
-import type { Line } from '../library/line.ts';
-import type { Runtime } from '../library/runtime.ts';
-import { deliverToTargets } from '../push/targets.ts';
-import { EXIT, Failure } from './exit.ts';
-import { aborted, type StopRequests } from './signals.ts';
+import { sleep } from '../../core/deadline.ts';
+import { messageOf } from '../../core/errors.ts';
+import { MINUTE_MS } from '../../core/limits.ts';
+import type { Logger } from '../../core/logger.ts';
+import { listen } from '../../http/server.ts';
+import type { Connection } from '../../library/connect.ts';
+import type { Line } from '../../library/line.ts';
+import type { Runtime } from '../../library/runtime.ts';
+import { deliverToTargets } from '../../push/targets.ts';
+import { aborted, EXIT, Failure, type StopRequests } from '../shell/exit.ts';
 
 interface ServiceOptions {
   host: string;
@@ -16,10 +15,10 @@ interface ServiceOptions {
   ports: number[];
   logger: Logger;
   stop: StopRequests;
-  onListening(url: string): Promise<void>;
+  onListening(url: string): Promise<unknown>;
 }
 
-/** What the four functions do in Lambda, in one process, until it is asked to stop. */
+/** Does in one process what the four functions do in Lambda, until it is asked to stop. */
 export async function runService(
   connection: Connection,
   { host, ports, logger, stop, onListening }: ServiceOptions,
@@ -29,13 +28,13 @@ export async function runService(
   const server = await listenOnFirst(runtime, host, ports);
   const ending = new AbortController();
   const { signal } = ending;
-  const duties = [deliverToTargets(runtime, { signal }), sweepOnSchedule(line, logger, signal)];
+  const loops = [deliverToTargets(runtime, { signal }), sweepOnSchedule(line, logger, signal)];
   try {
-    await Promise.race([...duties, aborted(stop.gently), onListening(server.url).then(() => aborted(signal))]);
+    await Promise.race([...loops, aborted(stop.gently), onListening(server.url).then(() => aborted(signal))]);
   } finally {
     logger.info({}, 'Stopping once running requests and deliveries have ended');
     ending.abort();
-    await Promise.race([Promise.allSettled([server.close(), ...duties]), aborted(stop.now)]);
+    await Promise.race([Promise.allSettled([server.close(), ...loops]), aborted(stop.now)]);
     if (stop.now.aborted) await line.close({ timeoutMs: 0 });
   }
 }

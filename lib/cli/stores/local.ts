@@ -2,8 +2,8 @@ import { join } from 'node:path';
 import { startEmbeddedS3 } from '../../../infra/local/s3.ts';
 import { portFor } from '../../../infra/local/server-process.ts';
 import { startZooKeeper } from '../../../infra/local/zookeeper.ts';
-import { useDevSettings } from '../environment.ts';
-import { readSettings, secretsOf, writeSettings } from './folder.ts';
+import { useDevSettings } from './connection.ts';
+import { readSettings, secretsOf, writeSettings } from './dev-folder.ts';
 
 /** Runs ZooKeeper and S3 on the folder's data for the length of `work`, and points this process at them. */
 export async function withLocalStores(folder: string, work: () => Promise<void>): Promise<void> {
@@ -27,7 +27,7 @@ export async function withLocalStores(folder: string, work: () => Promise<void>)
   }
 }
 
-/** The port of last time if it is free, so that workers which were left running carry on. */
+/** Gives the port of the last start if it is free, so that workers which were left running carry on. */
 async function samePort(address: string | undefined): Promise<number | undefined> {
   return address ? portFor('A store', Number(address.split(':').at(-1))).catch(() => undefined) : undefined;
 }
