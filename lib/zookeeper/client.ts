@@ -196,7 +196,7 @@ export class ZooKeeper {
       this.counters.writes++;
       const denied = this.#denied(connection);
       const sentAt = performance.now();
-      const answer = await session.ephemerals.commit(connection, ops);
+      const answer = await session.commit(connection, ops);
       const stat = answer.results?.find((result) => result.stat)?.stat;
       if (stat) this.#clock.learn(stat.mtime, sentAt);
       const refused = answer.index !== undefined;

@@ -1,7 +1,8 @@
 import { randomBytes, randomInt } from 'node:crypto';
-import { DEFAULT_TIMEOUT_MS, type Deadline, timeLeft } from '../core/deadline.ts';
+import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError, hasCode } from '../core/errors.ts';
 import type { Commit, CommitOptions, Op, ZooKeeper } from './index.ts';
+import { pinned } from './pending-calls.ts';
 
 const SLOT_MS = 5 * 60_000;
 /** A marker is used during its own slot and kept for two more, far longer than any write stays in doubt. */
@@ -32,7 +33,7 @@ interface Marker {
 export class CommitMarkers {
   readonly #zookeeper: ZooKeeper;
   readonly #free: Marker[] = [];
-  /** Those of writes whose outcome was never learnt, and which could still be on their way. */
+  /** These belong to writes whose outcome was never learnt, and which could still be on their way. */
   readonly #doubtful = new Set<Marker>();
   #made = randomInt(SHARDS) * MARKERS_PER_TURN;
 
@@ -42,8 +43,8 @@ export class CommitMarkers {
 
   /** Throws `OUTCOME_UNKNOWN` if the answer cannot be had in time. Any other error means that nothing was changed. */
   async commit(ops: Op[], options: CommitOptions = {}): Promise<Settled> {
-    const deadline = { ...options, endsAt: options.endsAt ?? performance.now() + DEFAULT_TIMEOUT_MS };
-    if (this.#doubtful.size > 0) await this.#endDoubts(deadline);
+    const deadline = { ...options, ...pinned(options) };
+    if (this.#doubtful.size > 0) await this.#voidDoubtful(deadline);
     for (;;) {
       const marker = await this.#take(deadline);
       const advance: Op = { op: 'set', path: marker.path, version: marker.version };
@@ -72,30 +73,27 @@ export class CommitMarkers {
     await Promise.all(expired.map((shard) => this.#zookeeper.remove(`/receipts/${shard}`, deadline)));
   }
 
-  /** Once this resolves, the write that used the marker has happened or never will. True means surely never. */
-  async #void({ path, version }: Marker, { endsAt, signal }: Deadline): Promise<boolean> {
+  /** Once this resolves, the write that used the marker has happened or never will. It gives true if it never will. */
+  async #void({ path, version }: Marker, deadline: Deadline): Promise<boolean> {
     for (;;) {
-      const { outcome } = await this.#zookeeper.commit([{ op: 'set', path, version, data: VOID }], {
-        endsAt,
-        signal,
-      });
+      const { outcome } = await this.#zookeeper.commit([{ op: 'set', path, version, data: VOID }], pinned(deadline));
       if (outcome !== 'unknown') return outcome === 'committed';
     }
   }
 
   /** Keeps a write that was given up from landing after one that was made later. */
-  async #endDoubts(deadline: Deadline): Promise<void> {
+  async #voidDoubtful(deadline: Deadline): Promise<void> {
     for (const marker of this.#doubtful) {
       await this.#void(marker, deadline);
       this.#doubtful.delete(marker);
     }
   }
 
-  async #wasApplied(marker: Marker, { endsAt, signal }: Deadline): Promise<boolean> {
+  async #wasApplied(marker: Marker, deadline: Deadline): Promise<boolean> {
     let cause: unknown;
     try {
-      if (await this.#void(marker, { endsAt, signal })) return false;
-      const node = await this.#zookeeper.get(marker.path, { endsAt, signal, fresh: true });
+      if (await this.#void(marker, deadline)) return false;
+      const node = await this.#zookeeper.get(marker.path, { ...pinned(deadline), fresh: true });
       if (node) return !node.data.equals(VOID);
     } catch (error) {
       this.#doubtful.add(marker);
@@ -110,7 +108,6 @@ export class CommitMarkers {
   }
 
   async #take(deadline: Deadline): Promise<Marker> {
-    if (timeLeft(deadline) <= 0) throw new BucketlineError('UNAVAILABLE', 'ZooKeeper did not take the write in time.');
     const slot = await this.#slot(deadline);
     for (let marker = this.#free.pop(); marker; marker = this.#free.pop()) {
       if (marker.slot >= slot) return marker;

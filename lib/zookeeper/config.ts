@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { isIPv6 } from 'node:net';
+import { isIP, isIPv6 } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
@@ -20,6 +20,8 @@ export interface ServerAddress {
   host: string;
   port: number;
   address: string;
+  /** The name that TLS asks the server for. An IP address is not one. */
+  servername: string | undefined;
 }
 
 /** Who may use the znodes that this client makes. */
@@ -78,7 +80,7 @@ function parseServers(list: string): ServerAddress[] {
         `${quote(address)} is not a ZooKeeper address. Write host:port, or [::1]:2181 for IPv6, with no scheme or path.`,
       );
     }
-    return { host, port, address };
+    return { host, port, address, servername: isIP(host) ? undefined : host };
   });
 }
 

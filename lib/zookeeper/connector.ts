@@ -55,7 +55,7 @@ export class Connector {
 
   /** The connection, if its session can be trusted at this instant. */
   live(): SessionConnection | undefined {
-    return this.#session?.alive() ? this.#current : undefined;
+    return this.#session?.alive() && !this.#current?.connection.superseded ? this.#current : undefined;
   }
 
   connect(): void {
@@ -151,8 +151,10 @@ export class Connector {
   }
 
   #adopt(connection: ServerConnection, { credentials, sent }: Handshake & { outcome: 'accepted' }): void {
-    const session: LiveSession = this.#session ?? new LiveSession(credentials, sent, () => this.#timedOut(session));
+    const session: LiveSession =
+      this.#session ?? new LiveSession(this.#config, credentials, sent, () => this.#timedOut(session));
     session.confirm(sent);
+    session.connection = connection;
     connection.events = {
       answered: () => {
         this.#unanswered = 0;
@@ -201,10 +203,8 @@ export class Connector {
       for (const server of this.#config.servers) {
         const timeoutMs = Math.min(CLOSE_STEP_MS, timeLeft(deadline));
         if (timeoutMs <= 0) return;
-        if (
-          await new ServerConnection(this.#config, { server, credentials, zxid: 0n, timeoutMs }).closeSession(timeoutMs)
-        )
-          return;
+        const another = new ServerConnection(this.#config, { server, credentials, zxid: 0n, timeoutMs });
+        if (await another.closeSession(timeoutMs)) return;
       }
     };
     this.#closings = Promise.all([this.#closings, close()]).then(() => {});

@@ -13,7 +13,9 @@ interface PendingCall extends CommitOptions {
 
 /** Deadlines that lie close together are served by one check. */
 const MIN_CHECK_MS = 2;
-const MAX_CHECK_MS = 60_000;
+const MAX_CHECK_MS = 500;
+/** Checks that are this far apart show that the process was blocked or frozen. */
+const STALL_MS = 1_500;
 
 /** The same wait with its deadline fixed, for a call that has several steps. */
 export function pinned({ endsAt, signal }: Deadline = {}): Deadline & { endsAt: number } {
@@ -33,6 +35,9 @@ export class PendingCalls {
   readonly #bySignal = new Map<AbortSignal, { calls: Set<PendingCall>; listener: Disposable | undefined }>();
   #timer: NodeJS.Timeout | undefined;
   #checkAt = Infinity;
+  #awakeAt = performance.now();
+  /** Deadlines that fall between these times are put off to the later one. */
+  #grace = { from: 0, until: 0 };
 
   constructor(config: ZooKeeperConfig, events: Pick<ConnectorEvents, 'disconnected' | 'sessionLost' | 'changed'>) {
     this.#servers = config.servers.map(({ address }) => address).join(',');
@@ -45,6 +50,7 @@ export class PendingCalls {
         events.sessionLost();
       },
     });
+    this.#check();
   }
 
   /**
@@ -121,22 +127,39 @@ export class PendingCalls {
   #scheduleCheck(endsAt: number): void {
     clearTimeout(this.#timer);
     this.#checkAt = endsAt;
-    const delayMs = Math.min(MAX_CHECK_MS, Math.max(MIN_CHECK_MS, endsAt - performance.now()));
+    const delayMs = Math.max(MIN_CHECK_MS, endsAt - performance.now());
     // The check runs after the sockets are read, so that a reply that has already arrived still counts.
     this.#timer = setTimeout(() => setImmediate(() => this.#check()), delayMs).unref();
   }
 
   #check(): void {
-    let next = Infinity;
+    const now = this.#now();
+    let next = now + MAX_CHECK_MS;
     for (const call of this.#all) {
-      if (this.#isOver(call)) call.giveUp();
-      else next = Math.min(next, call.endsAt);
+      if (this.#endOf(call) <= now) call.giveUp();
+      else next = Math.min(next, this.#endOf(call));
     }
     if (!this.closed) this.#scheduleCheck(next);
   }
 
-  #isOver({ endsAt, signal }: PendingCall): boolean {
-    return this.closed || signal?.aborted || endsAt <= performance.now();
+  /** Gives the time, and notices a stall. ZooKeeper is not to blame for one, so calls get its length back, up to a limit. */
+  #now(): number {
+    const now = performance.now();
+    const gapMs = now - this.#awakeAt;
+    if (gapMs > STALL_MS) {
+      const from = this.#awakeAt < this.#grace.until ? this.#grace.from : this.#awakeAt;
+      this.#grace = { from, until: now + Math.min(gapMs, DEFAULT_TIMEOUT_MS) };
+    }
+    this.#awakeAt = now;
+    return now;
+  }
+
+  #endOf({ endsAt }: PendingCall): number {
+    return endsAt > this.#grace.from ? Math.max(endsAt, this.#grace.until) : endsAt;
+  }
+
+  #isOver(call: PendingCall): boolean {
+    return this.closed || call.signal?.aborted || this.#now() >= this.#endOf(call);
   }
 
   #failure({ signal, session }: PendingCall): unknown {

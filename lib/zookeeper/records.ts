@@ -63,7 +63,8 @@ export async function retryOnConflict<T>(
     if (result !== undefined) return result;
     if (losses > 1) await sleep(Math.random() * Math.min(2 ** (losses - 1), 50), deadline.signal);
     deadline.signal?.throwIfAborted();
-    if (performance.now() >= endsAt) {
+    // A blocked event loop can use up all the time during one try, so the first few are always made.
+    if (losses > 1 && performance.now() >= endsAt) {
       throw new BucketlineError('UNAVAILABLE', `Gave up trying to ${what}: other writers kept coming first.`);
     }
   }

@@ -42,6 +42,10 @@ export class ServerConnection {
   /** Whoever adopts the connection after its handshake sets these. */
   events: ConnectionEvents | undefined;
   open = true;
+  /** The session has since been resumed on another connection, so nothing more should be sent on this one. */
+  superseded = false;
+  /** It identifies the server's TLS certificate. */
+  fingerprint: string | undefined;
   readonly #socket: net.Socket;
   readonly #adapter: ClientAdapter;
   #settleHandshake: (handshake: Handshake) => void = () => {};
@@ -61,10 +65,16 @@ export class ServerConnection {
       changed: (path, event) => this.events?.changed(path, event),
     });
     const split = frameSplitter((frame) => this.open && this.#adapter.receive(frame));
-    this.#socket = dial(server, config.tls, () => {
+    const { host, port, servername } = server;
+    const ready = (): void => {
+      if (config.tls) this.fingerprint = (this.#socket as tls.TLSSocket).getPeerCertificate().fingerprint256;
       this.#lastSent = localTime();
       this.#adapter.sendHandshake();
-    })
+    };
+    this.#socket = config.tls
+      ? tls.connect({ servername, ...config.tls, host, port }, ready)
+      : net.connect(port, host, ready);
+    this.#socket
       .setNoDelay()
       .on('error', (error: NodeJS.ErrnoException) => this.destroy(error.message || String(error.code)))
       .on('close', () => this.destroy('it closed the connection'))
@@ -96,6 +106,12 @@ export class ServerConnection {
     clearTimeout(timer);
     this.destroy('the session was closed');
     return over;
+  }
+
+  /** Hangs up after the sockets have been read once more, so that the replies which have arrived still count. */
+  supersede(): void {
+    this.superseded = true;
+    setTimeout(() => setImmediate(() => this.destroy('the session was resumed while the event loop was blocked')));
   }
 
   destroy(cause: string): void {
@@ -149,9 +165,4 @@ export class ServerConnection {
     this.#lastSent = localTime();
     if ((await this.request({ type: 'sync' })).code === OK) this.events?.confirmed(previous);
   }
-}
-
-function dial({ host, port }: ServerAddress, secure: ZooKeeperConfig['tls'], onReady: () => void): net.Socket {
-  if (!secure) return net.connect({ host, port }, onReady);
-  return tls.connect({ servername: net.isIP(host) ? undefined : host, ...secure, host, port }, onReady);
 }

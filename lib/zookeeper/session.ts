@@ -2,34 +2,44 @@ import { setMaxListeners } from 'node:events';
 import { BucketlineError } from '../core/errors.ts';
 import type { SessionCredentials } from './client-adapter.ts';
 import { ageOf, type LocalTime } from './clock.ts';
+import type { ZooKeeperConfig } from './config.ts';
+import { KeepaliveThread } from './keepalive.ts';
 import { CONNECTION_LOSS, NO_NODE, type ZooKeeperReply } from './protocol.ts';
 import type { ServerConnection } from './server-connection.ts';
 import type { Op, Session } from './types.ts';
 
 /** The rest of the timeout is a margin for a late timer, and for clocks that run at different rates. */
 const TRUSTED_SHARE = 0.95;
+/** Each time this share of the timeout has passed, the session is checked and its keepalive thread is put off. */
+const CHECK_SHARE = 0.05;
+/** The keepalive thread steps in when contact is this old, if two checks in a row have been missed. */
+const RENEW_SHARE = 0.4;
 
 /** A session lasts for as long as the server cannot have expired it: one timeout from the last proof of contact. */
 export class LiveSession implements Session {
   readonly id: string;
-  readonly signal: AbortSignal;
   readonly credentials: SessionCredentials;
-  readonly ephemerals = new EphemeralBudget();
   readonly #controller = new AbortController();
-  readonly #onLapse: () => void;
+  readonly signal: AbortSignal = this.#controller.signal;
+  /** The connection that carries the session, or that did last. */
+  connection: ServerConnection | undefined;
+  readonly #config: ZooKeeperConfig;
+  readonly #onTimeout: () => void;
+  readonly #ephemerals = new EphemeralBudget();
   #contact: LocalTime;
   #timer: NodeJS.Timeout | undefined;
+  #keepalive: KeepaliveThread | undefined;
 
-  /** `onLapse` must call `end`. */
-  constructor(credentials: SessionCredentials, sent: LocalTime, onLapse: () => void) {
+  /** `onTimeout` must call `end`. */
+  constructor(config: ZooKeeperConfig, credentials: SessionCredentials, sent: LocalTime, onTimeout: () => void) {
     this.id = credentials.id.toString('hex');
-    this.signal = this.#controller.signal;
     this.credentials = credentials;
+    this.#config = config;
     this.#contact = sent;
-    this.#onLapse = onLapse;
+    this.#onTimeout = onTimeout;
     // Every lease and lock of the process listens here.
     setMaxListeners(0, this.signal);
-    this.#schedule();
+    this.#scheduleCheck();
   }
 
   get timeoutMs(): number {
@@ -37,7 +47,13 @@ export class LiveSession implements Session {
   }
 
   alive(): boolean {
-    if (!this.signal.aborted && this.#timeLeft() <= 0) this.#onLapse();
+    if (this.signal.aborted) return false;
+    if (ageOf(this.#contact) < this.timeoutMs * RENEW_SHARE) return true;
+    for (let sent = this.#keepalive?.nextRenewal(); sent; sent = this.#keepalive?.nextRenewal()) {
+      if (sent.monotonic > this.#contact.monotonic) this.connection?.supersede();
+      this.confirm(sent);
+    }
+    if (this.#timeLeft() <= 0) this.#onTimeout();
     return !this.signal.aborted;
   }
 
@@ -46,8 +62,18 @@ export class LiveSession implements Session {
     if (sent.monotonic > this.#contact.monotonic) this.#contact = sent;
   }
 
+  /** Sends a transaction. Only a session with ephemeral nodes has something to lose, and so gets a keepalive thread. */
+  commit(connection: ServerConnection, ops: Op[]): Promise<ZooKeeperReply> {
+    if (!this.#keepalive && ops.some(costOf)) {
+      this.#keepalive = new KeepaliveThread(this.#config, this.credentials);
+      this.#scheduleCheck();
+    }
+    return this.#ephemerals.commit(connection, ops);
+  }
+
   end(why: string): void {
     clearTimeout(this.#timer);
+    this.#keepalive?.stop();
     this.#controller.abort(new BucketlineError('LEASE_LOST', `ZooKeeper session ${this.id} has ended: ${why}.`));
   }
 
@@ -55,10 +81,16 @@ export class LiveSession implements Session {
     return this.timeoutMs * TRUSTED_SHARE - ageOf(this.#contact);
   }
 
-  /** Looks more often than the timeout, because timers do not see the wall clock move. */
-  #schedule(): void {
-    const delayMs = Math.max(0, Math.min(this.#timeLeft(), this.timeoutMs / 10));
-    this.#timer = setTimeout(() => this.alive() && this.#schedule(), delayMs);
+  /** It checks more often than the timeout, because timers do not see the wall clock move. */
+  #scheduleCheck(): void {
+    const checkMs = this.timeoutMs * CHECK_SHARE;
+    const renewAt = Math.max(this.#contact.monotonic + this.timeoutMs * RENEW_SHARE, performance.now() + 2 * checkMs);
+    this.#keepalive?.postpone(renewAt, this.connection?.fingerprint);
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(
+      () => this.alive() && this.#scheduleCheck(),
+      Math.max(0, Math.min(this.#timeLeft(), checkMs)),
+    );
   }
 }
 

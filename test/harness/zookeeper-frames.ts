@@ -34,7 +34,7 @@ export interface ProxiedRequest {
   /** The absolute path of a read. */
   path?: string;
   watch?: boolean;
-  /** Empty unless it is a transaction. */
+  /** Empty unless it is a transaction. It leaves out the write of the time that some transactions end with. */
   ops: ProxiedOp[];
   /** The size of the frame, as the server's limit counts it. */
   bytes: number;
@@ -80,6 +80,7 @@ export function parseRequest(frame: Buffer, versionOffset = (_path: string) => 0
     } else {
       const version = read.int();
       if (version !== -1) frame.writeInt32BE((version - versionOffset(path)) | 0, read.at() - 4);
+      if (op === 'set' && path.endsWith('/clock/latest')) continue;
       request.ops.push({ op: op as ProxiedOp['op'], path, data, version });
     }
   }
@@ -101,18 +102,23 @@ function statsIn(reply: Buffer, type: string): number[] {
   return offsets;
 }
 
-export function shiftTimes(reply: Buffer, type: string, ms: number): void {
+/** Moves each `ctime` and `mtime` by what `shiftOf` gives for the transaction that set it. */
+export function shiftTimes(reply: Buffer, type: string, shiftOf: (zxid: bigint) => number): void {
   for (const stat of statsIn(reply, type)) {
-    for (const at of [stat + 16, stat + 24]) reply.writeBigInt64BE(reply.readBigInt64BE(at) + BigInt(ms), at);
+    for (const zxid of [stat, stat + 8]) {
+      reply.writeBigInt64BE(reply.readBigInt64BE(zxid + 16) + BigInt(shiftOf(reply.readBigInt64BE(zxid))), zxid + 16);
+    }
   }
 }
 
 /** Adds to the version in each stat of a reply, wrapping round as the server would. */
 export function offsetVersions(reply: Buffer, request: ProxiedRequest, versionOffset: (path: string) => number): void {
   const paths = request.path ? [request.path] : request.ops.filter(({ op }) => op === 'set').map(({ path }) => path);
-  statsIn(reply, request.type).forEach((stat, index) => {
-    reply.writeInt32BE((reply.readInt32BE(stat + 32) + versionOffset(paths[index] as string)) | 0, stat + 32);
-  });
+  statsIn(reply, request.type)
+    .slice(0, paths.length)
+    .forEach((stat, index) => {
+      reply.writeInt32BE((reply.readInt32BE(stat + 32) + versionOffset(paths[index] as string)) | 0, stat + 32);
+    });
 }
 
 /** Whether the reply to a transaction says that it was applied. */

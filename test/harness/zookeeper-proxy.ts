@@ -81,6 +81,9 @@ export async function zookeeperProxy(upstream = sharedServer()) {
   let refusing = false;
   let delayMs = 0;
   let shiftMs = 0;
+  let latestZxid = 0n;
+  const steps: { after: bigint; ms: number }[] = [];
+  const shiftOf = (zxid: bigint) => steps.reduce((sum, { after, ms }) => (zxid > after ? sum + ms : sum), shiftMs);
   let silence: { over: Promise<void>; end(): void } | undefined;
   let expiring: Promise<unknown> | undefined;
 
@@ -153,7 +156,8 @@ export async function zookeeperProxy(upstream = sharedServer()) {
       counts.largestFrame = Math.max(counts.largestFrame, frame.length - 4);
       const { request, verdict = 'pass' } = sent.get(xid) ?? {};
       sent.delete(xid);
-      if (request && shiftMs !== 0) shiftTimes(frame, request.type, shiftMs);
+      if (request && frame.readBigInt64BE(8) > latestZxid) latestZxid = frame.readBigInt64BE(8);
+      if (request) shiftTimes(frame, request.type, shiftOf);
       if (request && aged.size > 0) {
         offsetVersions(frame, request, versionOffset);
         for (const { op, path } of request.ops) if (op === 'delete' && committed(frame)) aged.delete(path);
@@ -227,6 +231,10 @@ export async function zookeeperProxy(upstream = sharedServer()) {
     /** From now on, every `ctime` and `mtime` in a reply is `ms` later than the server said. Calls do not add up. */
     shiftTime(ms: number) {
       shiftMs = Math.round(ms);
+    },
+    /** Steps the server's clock as an operator would: what was written before keeps its times. Calls add up. */
+    stepClock(ms: number) {
+      steps.push({ after: latestZxid, ms: Math.round(ms) });
     },
     /** Makes the node at an absolute path seem to have been written `writes` more times, until it is deleted. */
     age(path: string, writes: number) {

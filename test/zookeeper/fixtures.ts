@@ -1,8 +1,12 @@
+import { execFile } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
-import { mkdtemp, rm } from 'node:fs/promises';
+import { mkdtemp, readFile, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { promisify } from 'node:util';
 import { onTestFinished, vi } from 'vitest';
+import { portFor } from '../../infra/local/server-process.ts';
+import { startZooKeeper } from '../../infra/local/zookeeper.ts';
 import { type Op, ZooKeeper, type ZooKeeperOptions } from '../../lib/zookeeper/index.ts';
 import { sharedServer, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 
@@ -30,6 +34,36 @@ export async function temporaryDirectory() {
   return directory;
 }
 
+export async function ownServer(options = {}) {
+  const server = await startZooKeeper({ directory: await temporaryDirectory(), tickMs: 200, ...options });
+  onTestFinished(() => server.stop());
+  return server;
+}
+
+/** A server of the test's own that takes TLS connections, and the options that it accepts. */
+export async function tlsServer() {
+  const directory = await temporaryDirectory();
+  const request = 'req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1';
+  await promisify(execFile)('openssl', `${request} -keyout key.pem -out cert.pem`.split(' '), { cwd: directory });
+  const cert = await readFile(join(directory, 'cert.pem'), 'utf8');
+  const key = await readFile(join(directory, 'key.pem'), 'utf8');
+  await writeFile(join(directory, 'server.pem'), key + cert);
+  const port = await portFor('ZooKeeper', undefined);
+  await ownServer({
+    // Debian's build leaves this jar off its class path. Elsewhere the name matches nothing, which Java ignores.
+    classPath: ['/usr/share/java/netty-codec.jar'],
+    config: {
+      secureClientPort: String(port),
+      secureClientPortAddress: '127.0.0.1',
+      serverCnxnFactory: 'org.apache.zookeeper.server.NettyServerCnxnFactory',
+      'ssl.keyStore.location': join(directory, 'server.pem'),
+      'ssl.trustStore.location': join(directory, 'cert.pem'),
+    },
+  });
+
+  return { servers: `127.0.0.1:${port}`, tls: { ca: cert, cert, key } };
+}
+
 export const create = (path: string, data = ''): Op => ({ op: 'create', path, data: Buffer.from(data) });
 export const ephemeral = (path: string): Op => ({ op: 'create', path, ephemeral: true });
 export const set = (path: string, data = '', version?: number): Op => ({
@@ -41,7 +75,7 @@ export const set = (path: string, data = '', version?: number): Op => ({
 
 export const until = (check: () => unknown) => vi.waitFor(check, { timeout: 20_000, interval: 5 });
 
-/** Stops this thread, timers and sockets included, as a frozen function or a long computation does. */
+/** Stops this thread, timers and sockets included, as a long computation does. */
 export function block(ms: number) {
   Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
 }
