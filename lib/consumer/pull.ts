@@ -1,5 +1,6 @@
 import type * as z from 'zod';
 import { onAbort } from '../core/abort.ts';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import type { leaseOptionsSchema } from '../core/options.ts';
 import type { LeasedMessage } from '../core/types.ts';
 import type { Claim, Demand, Part } from '../ledger/claim.ts';
@@ -130,7 +131,7 @@ class LeaseRequest implements Receiver {
       if (this.#bodyBytes > BODY_BYTES) return void (await handBack());
 
       const large = largeBodyOf(queue, header);
-      const url = { expiresInMs: this.#options.leaseMs + TIMING.bodyUrlGraceMs, contentType: header.contentType };
+      const url = { expiresInMs: HTTP_LIMITS.bodyUrlMs, contentType: header.contentType };
       const message = {
         ...viewOf(queue, priority, stored),
         lease: leaseName(source.partition, owner),
@@ -138,6 +139,8 @@ class LeaseRequest implements Receiver {
         attempt: (header.attempts ?? 0) + attempt,
         fencingToken: token,
         fanIn: header.fanIn,
+        checksum: header.checksum,
+        etag: header.etag,
         bodyUrl: large && (await queue.stores.s3.presignDownload(large.key, url)),
       };
       this.#leased.push({ message, handBack });

@@ -60,6 +60,4 @@ export const TIMING = {
 
   /** A request that holds one message looks for more for this long at most, or for a tenth of the lease. */
   gatherMs: 1000,
-  /** The address of a large body outlasts the lease by this much, for a consumer whose clock is off. */
-  bodyUrlGraceMs: 60_000,
 } as const;

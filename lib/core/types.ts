@@ -47,6 +47,9 @@ export interface DrainResult {
 export interface LeasedMessage extends MessageView, LeasedAttempt {
   /** A presigned address, for a body large enough to have its own S3 object. */
   readonly bodyUrl: string | undefined;
+  /** The CRC-32 of the body, for checking what `bodyUrl` gives. A presigned upload has the `etag` of its object instead. */
+  readonly checksum: number | undefined;
+  readonly etag: string | undefined;
 }
 
 export interface Upload {

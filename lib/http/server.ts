@@ -2,10 +2,11 @@ import { isUtf8 } from 'node:buffer';
 import { once } from 'node:events';
 import { createServer, type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
 import type { AddressInfo } from 'node:net';
-import type { Duplex } from 'node:stream';
+import { type Duplex, finished } from 'node:stream';
 import { HTTP_LIMITS } from '../core/http-limits.ts';
 import type { Runtime } from '../library/runtime.ts';
 import { apiHandler } from './api.ts';
+import { MemoryBudget, SMALL_BYTES } from './memory-budget.ts';
 import { HttpError, problem, type Reply, tooLarge } from './pipeline/reply.ts';
 import type { GatewayEvent } from './pipeline/request.ts';
 
@@ -15,19 +16,25 @@ export interface Server {
   close(): Promise<void>;
 }
 
-/** Longer than load balancers keep an idle connection, so that none sends on one that is being closed. */
+/** This is longer than load balancers keep an idle connection, so that none sends on one that is being closed. */
 const KEEP_ALIVE_MS = 65_000;
 const REQUEST_TIMEOUT_MS = 30_000;
 /** How long running requests get to finish when the server closes. */
 const CLOSE_TIMEOUT_MS = 10_000;
 /** How long a refused caller may go on sending. Many read no answer until they have finished. */
-const LINGER_MS = 2000;
+const LINGER_MS = 10_000;
+/** While others wait for memory, a caller that holds some must move this many bytes in each such period. */
+const MIN_PACE = { bytes: 128 * 1024, ms: 2000 };
 const TEXT_TYPE = /^text\/|json|xml|javascript/i;
 
 /** Stands in for API Gateway and Lambda: it turns requests into events for the same handler, under the same limits. */
 export async function listen(runtime: Runtime, address: { port: number; host?: string }): Promise<Server> {
   const handler = apiHandler(runtime);
   const hangUps = new Set<AbortController>();
+  const bodies = new MemoryBudget(HTTP_LIMITS.memoryBytes.bodies);
+  // Anyone can send a webhook, so those bodies have their own budget and cannot crowd out the callers with a token.
+  const publicBodies = new MemoryBudget(HTTP_LIMITS.memoryBytes.publicBodies);
+  const work = new MemoryBudget(HTTP_LIMITS.memoryBytes.work);
   let closing = false;
 
   const hangUpOf = (response: ServerResponse): AbortSignal => {
@@ -42,13 +49,16 @@ export async function listen(runtime: Runtime, address: { port: number; host?: s
     return controller.signal;
   };
 
-  const serve = (request: IncomingMessage, response: ServerResponse): void => {
-    readBody(request, async (body) => {
-      if (!body || !fitsInEvent(body, request)) return refuse(request, response);
-      const reply = await handler(eventOf(request, body), { hangUp: () => hangUpOf(response) });
-      if (closing) response.setHeader('connection', 'close');
-      send(response, reply);
+  const serve = async (request: IncomingMessage, response: ServerResponse, invite?: () => void): Promise<void> => {
+    const reply = await handler(eventOf(request), {
+      hangUp: () => hangUpOf(response),
+      readBody: (isPublic) => readBody(request, isPublic ? publicBodies : bodies, invite),
+      reserve: (bytes, waitMs) => work.reserve(request, bytes, waitMs),
     });
+    for (const budget of [bodies, publicBodies]) budget.set(request, 0);
+    if (closing || !request.complete) reply.headers.connection = 'close';
+    await send(response, reply, work).catch(() => request.socket.destroy());
+    work.set(request, 0);
   };
 
   const options = {
@@ -59,10 +69,7 @@ export async function listen(runtime: Runtime, address: { port: number; host?: s
   };
   const server = createServer(options, serve)
     .on('clientError', refuseUnreadable)
-    .on('checkContinue', (request, response) => {
-      if (!declaresTooMuch(request)) response.writeContinue();
-      serve(request, response);
-    });
+    .on('checkContinue', (request, response) => serve(request, response, () => response.writeContinue()));
   await once(server.listen(address.port, address.host ?? '127.0.0.1'), 'listening');
 
   const { address: host, family, port } = server.address() as AddressInfo;
@@ -71,32 +78,63 @@ export async function listen(runtime: Runtime, address: { port: number; host?: s
     async close() {
       closing = true;
       for (const hangUp of hangUps) hangUp.abort(new HttpError(503, 'OUTCOME_UNKNOWN', 'The server is closing.'));
-      const impatience = setTimeout(() => server.closeAllConnections(), CLOSE_TIMEOUT_MS);
+      const timeout = setTimeout(() => server.closeAllConnections(), CLOSE_TIMEOUT_MS);
       await new Promise((resolve) => server.close(resolve));
-      clearTimeout(impatience);
+      clearTimeout(timeout);
     },
   };
 }
 
-function declaresTooMuch(request: IncomingMessage): boolean {
-  return Number(request.headers['content-length']) > HTTP_LIMITS.bodyBytes;
+/** Reserves memory for the body, and only then calls `invite` for a sender that waits for "100 Continue". */
+async function readBody(request: IncomingMessage, budget: MemoryBudget, invite?: () => void): Promise<Buffer> {
+  const declared = Number(request.headers['content-length'] ?? 0);
+  if (declared > HTTP_LIMITS.bodyBytes) throw tooLarge();
+  await budget.reserve(request, request.headers['transfer-encoding'] ? HTTP_LIMITS.bodyBytes : declared);
+  invite?.();
+  // The chunks are copied into one buffer, because a list of tiny ones would take many times their size.
+  let body = Buffer.allocUnsafe(declared);
+  let size = 0;
+  const receive = (onMoved: (bytes: number) => void): Promise<void> =>
+    new Promise((resolve, reject) => {
+      finished(request, (error) => (error ? reject(new HttpError(408, 'TIMEOUT', 'The caller hung up.')) : resolve()));
+      request.on('data', (chunk: Buffer) => {
+        const end = size + chunk.length;
+        if (end > HTTP_LIMITS.bodyBytes) return reject(tooLarge());
+        if (end > body.length) body = Buffer.concat([body], Math.min(2 * end, HTTP_LIMITS.bodyBytes));
+        size += chunk.copy(body, size);
+        onMoved(chunk.length);
+      });
+    });
+  try {
+    await keepingPace(request, budget, receive);
+    budget.set(request, body.length);
+    if (!fitsInEvent(body.subarray(0, size), request)) throw tooLarge();
+    return body.subarray(0, size);
+  } finally {
+    // A refused request lingers after its reservation has ended, and must not keep the buffer alive.
+    request.removeAllListeners('data');
+    body = Buffer.alloc(0);
+  }
 }
 
-/** Calls back with no body as soon as it is known to be too large, and not at all if the caller hangs up. */
-function readBody(request: IncomingMessage, done: (body?: Buffer) => void): void {
-  if (declaresTooMuch(request)) {
-    done();
-    return;
-  }
-  const chunks: Buffer[] = [];
-  let size = 0;
-  const finish = (): void => done(chunks.length === 1 ? chunks[0] : Buffer.concat(chunks, size));
-  request.on('end', finish).on('data', function collect(chunk: Buffer) {
-    chunks.push(chunk);
-    size += chunk.length;
-    if (size <= HTTP_LIMITS.bodyBytes) return;
-    request.off('data', collect).off('end', finish);
-    done();
+/** Runs a transfer, and throws if its connection is gone or if it is too slow while others wait for the budget. */
+function keepingPace(
+  { socket }: IncomingMessage,
+  budget: MemoryBudget,
+  transfer: (onMoved: (bytes: number) => void) => Promise<void>,
+): Promise<void> {
+  return new Promise((resolve, reject) => {
+    let moved = 0;
+    const timer = setInterval(() => {
+      const tooSlow = socket.destroyed || (budget.contended && moved < MIN_PACE.bytes);
+      moved = 0;
+      if (!tooSlow) return;
+      clearInterval(timer);
+      reject(new HttpError(429, 'OVERLOADED', 'The body came too slowly while others were waiting. Try again.'));
+    }, MIN_PACE.ms);
+    transfer((bytes) => (moved += bytes))
+      .then(resolve, reject)
+      .finally(() => clearInterval(timer));
   });
 }
 
@@ -107,7 +145,8 @@ function fitsInEvent(body: Buffer, request: IncomingMessage): boolean {
   return Buffer.byteLength(JSON.stringify(body.toString())) <= room;
 }
 
-function eventOf(request: IncomingMessage, body: Buffer): GatewayEvent {
+/** The event has no body, which the handler reads once the request has passed its checks. */
+function eventOf(request: IncomingMessage): GatewayEvent {
   const url = request.url ?? '/';
   const mark = url.indexOf('?');
   const headers = request.headers as Record<string, string>;
@@ -120,25 +159,37 @@ function eventOf(request: IncomingMessage, body: Buffer): GatewayEvent {
     rawPath: mark < 0 ? url : url.slice(0, mark),
     rawQueryString: mark < 0 ? '' : url.slice(mark + 1),
     headers,
-    body: body.toString('base64'),
-    isBase64Encoded: true,
     requestContext: { http: { method: request.method ?? '' } },
   };
 }
 
-function send(response: ServerResponse, { statusCode, headers, body }: Reply): void {
-  if (statusCode !== 204) headers['content-length'] = String(Buffer.byteLength(body));
-  response.writeHead(statusCode, headers).end(body);
-}
+/** A large answer counts against the budget until the caller has taken it. */
+async function send(
+  response: ServerResponse,
+  { statusCode, headers, body }: Reply,
+  budget: MemoryBudget,
+): Promise<void> {
+  const request = response.req;
+  const size = Buffer.byteLength(body);
+  if (statusCode !== 204) headers['content-length'] = String(size);
+  response.writeHead(statusCode, headers);
+  if (request.complete && size <= SMALL_BYTES) return void response.end(body);
 
-/** Answers at once, and throws away what still comes: closing now would reset the connection and lose the answer. */
-function refuse(request: IncomingMessage, response: ServerResponse): void {
-  const { statusCode, headers, body } = problem(tooLarge());
-  response.writeHead(statusCode, { ...headers, 'content-length': Buffer.byteLength(body), connection: 'close' });
-  response.write(body);
-  const linger = setTimeout(() => response.end(), request.complete ? 0 : LINGER_MS);
-  response.once('close', () => clearTimeout(linger));
-  request.once('end', () => response.end()).resume();
+  // The answer is held both as text and as bytes.
+  budget.set(request, 2 * size);
+  const bytes = Buffer.from(body);
+  await keepingPace(request, budget, async (onMoved) => {
+    for (let at = 0; at < size; at += SMALL_BYTES) {
+      await new Promise((resolve) => response.write(bytes.subarray(at, at + SMALL_BYTES), resolve));
+      onMoved(SMALL_BYTES);
+    }
+  });
+  // What the caller still sends is thrown away, because closing now would reset the connection and lose the answer.
+  const linger = setTimeout(() => response.end(), LINGER_MS).unref();
+  finished(request.resume(), () => {
+    clearTimeout(linger);
+    response.end();
+  });
 }
 
 /** Node's own answers to what it cannot parse have no body. */

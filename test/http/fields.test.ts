@@ -1,7 +1,7 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { instant } from '../../lib/http/pipeline/fields.ts';
-import { parseJson, pathOf, queryOf } from '../../lib/http/pipeline/request.ts';
+import { measureJson, parseJson, pathOf, queryOf } from '../../lib/http/pipeline/request.ts';
 
 test.each([
   '2030-01-31T09:00:00Z',
@@ -53,5 +53,6 @@ test('a path is decoded once, whichever gateway passed it on', () => {
 
 test('brackets and quotes inside strings do not count as nesting', () => {
   const value = { a: `\\"${'['.repeat(100)}\\`, b: '{'.repeat(100) };
+  expect(() => measureJson(Buffer.from(JSON.stringify(value)))).not.toThrow();
   expect(parseJson(Buffer.from(JSON.stringify(value)))).toEqual(value);
 });

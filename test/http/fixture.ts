@@ -7,6 +7,7 @@ import { silent } from '../../lib/core/logger.ts';
 import { apiRoutes } from '../../lib/http/api.ts';
 import { openApiDocument } from '../../lib/http/openapi.ts';
 import { listen } from '../../lib/http/server.ts';
+import { objectKey } from '../../lib/storage/layout.ts';
 import { testLine } from '../harness/line.ts';
 import { listen as listenPlainly } from '../push/target.ts';
 
@@ -87,6 +88,15 @@ export async function received(queue) {
     { maxMessages: 1000 },
   );
   return messages;
+}
+
+/** The S3 keys of the large bodies in the queue "q". */
+export async function largeKeys(line) {
+  const { queue } = await line.queues.current('q');
+  const keys = [];
+  for await (const { objects } of line.stores.s3.list(objectKey(queue, '')))
+    keys.push(...objects.map(({ key }) => key));
+  return keys;
 }
 
 export async function testServer(listener) {

@@ -12,13 +12,26 @@ import type { Runtime } from '../../library/runtime.ts';
 import { ANONYMOUS, assertScope, assertSees, authenticator } from './access.ts';
 import { bytes } from './fields.ts';
 import { HttpError, json, problem, Reply, statusOf } from './reply.ts';
-import { bodyOf, type GatewayEvent, methodOf, parseJson, pathOf, percentDecode, queryOf } from './request.ts';
+import {
+  assertNotEncoded,
+  bodyOf,
+  type GatewayEvent,
+  measureJson,
+  methodOf,
+  parseJson,
+  pathOf,
+  percentDecode,
+  queryOf,
+} from './request.ts';
 import { paramsSchemaOf, type Route, type RouteRequest, statusesOf } from './route.ts';
 
 /** What the host offers beside the event. Lambda gives the remaining time, and the local server gives the rest. */
 export interface Host {
   getRemainingTimeInMillis?(): number;
   hangUp?(): AbortSignal;
+  /** Reads the body, if that is not in the event. */
+  readBody?(isPublic: boolean): Promise<Buffer>;
+  reserve?: RouteRequest['reserve'];
 }
 
 export type HttpHandler = (event: GatewayEvent, host?: Host) => Promise<Reply>;
@@ -26,6 +39,7 @@ export type HttpHandler = (event: GatewayEvent, host?: Host) => Promise<Reply>;
 /** What middy passes along as its event. Each middleware fills in its part. */
 interface Exchange extends RouteRequest {
   raw: GatewayEvent;
+  host: Host;
   route?: Route;
 }
 
@@ -59,7 +73,10 @@ export function httpHandler(
     const timeLeftMs = (): number =>
       Math.max(0, Math.min(host.getRemainingTimeInMillis?.() ?? Infinity, GATEWAY_TIMEOUT_MS) - TIME_TO_ANSWER_MS);
     const unchecked = { headers: raw.headers ?? {}, caller: ANONYMOUS, params: {}, query: {}, body: undefined };
-    return handler({ raw, runtime, hangUp, timeLeftMs, ...unchecked }, host as Context);
+    return handler(
+      { raw, host, runtime, hangUp, timeLeftMs, reserve: host.reserve ?? (async () => {}), ...unchecked },
+      host as Context,
+    );
   };
 }
 
@@ -106,13 +123,15 @@ function authorization(route: Route, authenticate: ReturnType<typeof authenticat
   };
 }
 
-/** Checks the query and the body against the route's schemas. */
+/** Checks the query and the body against the route's schemas. The body is read last, when all else has passed. */
 function validation({ scope, query, body }: Route): Middleware {
   return {
     async before({ event }) {
       // A public route ignores its query, because monitors and webhook senders add parameters of their own.
       if (query || scope !== 'public') event.query = parseInput(query ?? NO_FIELDS, queryOf(event.raw), 'query');
-      const sent = bodyOf(event.raw, event.headers);
+      assertNotEncoded(event.headers);
+      const sent = (await event.host.readBody?.(scope === 'public')) ?? bodyOf(event.raw, event.headers);
+      if (body !== bytes) await event.reserve(measureJson(sent));
       // A route that takes no body still reads it: a purge that was told `{ "group": "a" }` must not purge all.
       event.body = body === bytes ? sent : parseInput(body ?? NO_FIELDS, parseJson(sent), 'request');
     },

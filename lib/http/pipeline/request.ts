@@ -77,13 +77,15 @@ export function percentDecode(text: string, where: 'path' | 'query'): string {
   }
 }
 
-/** The bytes that the caller sent. */
+/** A compressed body is refused, so none can grow in memory. */
+export function assertNotEncoded({ 'content-encoding': encoding }: RequestHeaders): void {
+  if (!encoding || encoding.toLowerCase() === 'identity') return;
+  const advice = 'Leave it out, and name a compressed format in Content-Type.';
+  throw new HttpError(415, 'INVALID_INPUT', `Content-Encoding ${quote(encoding)} is not supported. ${advice}`);
+}
+
+/** Gives the bytes that the caller sent. */
 export function bodyOf(event: GatewayEvent, headers: RequestHeaders): Buffer {
-  const encoding = headers['content-encoding'];
-  if (encoding && encoding.toLowerCase() !== 'identity') {
-    const advice = 'Leave it out, and name a compressed format in Content-Type.';
-    throw new HttpError(415, 'INVALID_INPUT', `Content-Encoding ${quote(encoding)} is not supported. ${advice}`);
-  }
   const text = event.body ?? '';
   const body = Buffer.from(text, event.isBase64Encoded ? 'base64' : 'utf8');
   // The gateway decodes what it takes for text, and puts U+FFFD, which is longer, where that fails.
@@ -105,7 +107,6 @@ const utf8 = new TextDecoder('utf-8', { fatal: true });
 export function parseJson(body: Uint8Array): unknown {
   const text = decode(body);
   if (text.trim() === '') return {};
-  assertWithinLimits(text);
   // A reviver is slow, so it is used only if the name could be there, spelt out or in escapes.
   const mayHoldProto = text.includes('__proto__') || text.includes('\\u00');
   try {
@@ -130,8 +131,13 @@ function refuseProto<T>(name: string, value: T): T {
   return value;
 }
 
-/** Refuses JSON that is too deep or has too many values, before memory is spent on parsing it. */
-function assertWithinLimits(text: string): void {
+/** A value takes about this much memory once it is parsed, checked and made into a message. */
+const VALUE_BYTES = 512;
+
+/** Estimates the memory that JSON will take, and refuses it if it is too deep or has too many values. */
+export function measureJson(body: Buffer): number {
+  // No byte of a multi-byte character is ASCII, so the structure can be read without decoding.
+  const text = body.toString('latin1');
   let depth = 0;
   let values = 0;
   let inString = false;
@@ -142,8 +148,9 @@ function assertWithinLimits(text: string): void {
     else if (char === ']' || char === '}') depth--;
     else if ((char === '[' || char === '{') && ++depth > HTTP_LIMITS.jsonDepth) {
       throw new BucketlineError('INVALID_INPUT', `The JSON is nested more than ${HTTP_LIMITS.jsonDepth} levels deep.`);
-    } else if (char === ',' && ++values >= HTTP_LIMITS.jsonValues) {
+    } else if ((char === ',' || char === '[' || char === '{') && ++values > HTTP_LIMITS.jsonValues) {
       throw new BucketlineError('TOO_LARGE', `The JSON holds more than ${HTTP_LIMITS.jsonValues} values. Split it.`);
     }
   }
+  return 3 * body.length + values * VALUE_BYTES;
 }

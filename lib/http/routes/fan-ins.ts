@@ -109,8 +109,9 @@ export const fanInRoutes: Route[] = [
     summary: 'Read who has arrived at a fan-in',
     scope: ['read', 'enqueue'],
     response: statusSchema,
-    async handle({ params, caller, line, stores }) {
+    async handle({ params, caller, line, stores, reserve }) {
       await assertSeesFanIns(stores, caller, [params]);
+      await reserve(HTTP_LIMITS.fanInResultBytes);
       return statusView(caller, await line.fanIn(params.name).status());
     },
   }),

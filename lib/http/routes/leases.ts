@@ -1,28 +1,78 @@
 import * as z from 'zod';
+import { leaseName } from '../../consumer/pulled-lease.ts';
 import { onAbort } from '../../core/abort.ts';
+import { type Deadline, within } from '../../core/deadline.ts';
+import { BucketlineError } from '../../core/errors.ts';
 import { HTTP_LIMITS } from '../../core/http-limits.ts';
 import * as options from '../../core/options.ts';
 import type { LeasedMessage } from '../../core/types.ts';
+import type { GroupBacklog, Lease, Ledger } from '../../ledger/ledger.ts';
+import type { Partition } from '../../ledger/partition.ts';
+import { settle } from '../../ledger/settle.ts';
+import type { QueueParts } from '../../library/queue-registry.ts';
+import { largeBodyOf } from '../../storage/objects.ts';
 import type { Stores } from '../../storage/stores.ts';
 import { invalidToken } from '../pipeline/access.ts';
 import { Reply } from '../pipeline/reply.ts';
 import { type Route, type RouteRequest, route } from '../pipeline/route.ts';
-import { findToken } from '../pipeline/tokens.ts';
+import { digest, findToken } from '../pipeline/tokens.ts';
 import { messageSchema, viewOf } from './listings.ts';
 
+/** How long an extension waits for a new `bodyUrl`. It does without, since it must also work while S3 is down. */
+const BODY_URL_WAIT_MS = 1000;
+
 const leasedSchema = messageSchema.extend({
-  lease: z.string().describe('A secret, for ack, fail and extend.'),
+  lease: z.string().describe('A secret, for ack, fail, release and extend.'),
   leaseExpiresAt: z.date(),
   attempt: z.int(),
   fencingToken: z.int(),
   fanIn: options.messageOptionsSchema.shape.fanIn.describe('Where the message arrives, with the `result` of its ack.'),
   bodyUrl: z.string().optional().describe('In place of `bodyBase64` for a large body. GET it without the token.'),
+  checksum: z.int().optional().describe('The CRC-32 of the body. Check it, and `size`, before using the body.'),
+  etag: z.string().optional().describe('In place of `checksum` for an upload. The ETag of `bodyUrl` must equal it.'),
 });
 
 async function leasedViewOf(message: LeasedMessage): Promise<z.output<typeof leasedSchema>> {
-  const { lease, leaseExpiresAt, attempt, fencingToken, fanIn, bodyUrl } = message;
+  const { lease, leaseExpiresAt, attempt, fencingToken, fanIn, bodyUrl, checksum, etag } = message;
   const body = bodyUrl ? { bodyUrl } : { bodyBase64: (await message.bytes()).toString('base64') };
-  return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, ...viewOf(message), ...body };
+  return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, checksum, etag, ...viewOf(message), ...body };
+}
+
+function partitionOf({ partitions }: QueueParts, lease: string): Partition {
+  return partitions.find((partition) => lease.startsWith(leaseName(partition, ''))) ?? refuseLost();
+}
+
+/** Names are compared by their hashes, so that the time taken tells nothing of the secret. */
+function backlogOf(partition: Partition, { backlogs }: Ledger, name: string): GroupBacklog {
+  const given = digest(name);
+  return (
+    backlogs.find(({ lease }) => lease?.pulled && digest(leaseName(partition, lease.owner)).equals(given)) ??
+    refuseLost()
+  );
+}
+
+function refuseLost(): never {
+  throw new BucketlineError('LEASE_LOST', 'The lease has run out, was settled already, or was never given.');
+}
+
+/** Ends a lease at no cost in attempts. It needs only ZooKeeper. */
+async function release(parts: QueueParts, name: string): Promise<void> {
+  const partition = partitionOf(parts, name);
+  await partition.ledger.change(parts.queue.deadline(), (change) => {
+    const { group, priority, first, lease } = backlogOf(partition, change.ledger, name);
+    const unfinished = { group, priority, ...(lease as Lease), finished: 0, next: first };
+    settle(change, [unfinished], parts.queue.settings, { now: parts.queue.clock.latest(), random: Math.random });
+  });
+}
+
+/** Signs a new address for a leased message's body, if that is large. An address ends with the credentials that signed it. */
+async function bodyUrlOf(parts: QueueParts, lease: string, deadline: Deadline): Promise<string | undefined> {
+  const partition = partitionOf(parts, lease);
+  const { priority, first } = backlogOf(partition, (await partition.ledger.read(deadline)).ledger, lease);
+  const { header } = await partition.reader(priority).readOne(first, deadline);
+  const large = largeBodyOf(parts.queue, header);
+  const terms = { expiresInMs: HTTP_LIMITS.bodyUrlMs, contentType: header.contentType };
+  return large && parts.queue.stores.s3.presignDownload(large.key, terms);
 }
 
 /**
@@ -71,7 +121,14 @@ export const leaseRoutes: Route[] = [
     response: z.object({ messages: z.array(leasedSchema) }),
     wakesDrain: false,
     async handle(call) {
-      const leased = await longPoll(call, call.body.waitMs, (wait) => call.queue.lease({ ...call.body, ...wait }));
+      const { queue, queues, body } = call;
+      const leased = await longPoll(call, body.waitMs, (wait) => queue.lease({ ...body, ...wait }));
+      // Memory is reserved only now, because a poll may be idle for long. A body is held as bytes, base64 and JSON.
+      const bytes = leased.reduce((sum, { size, bodyUrl }) => sum + (bodyUrl ? 0 : 4 * size), 0);
+      await call.reserve(bytes, Math.min(body.leaseMs / 10, HTTP_LIMITS.memoryWaitMs)).catch(async (error: unknown) => {
+        await Promise.allSettled(leased.map(({ lease }) => queues.use(queue.name, (parts) => release(parts, lease))));
+        throw error;
+      });
       return { messages: await Promise.all(leased.map(leasedViewOf)) };
     },
   }),
@@ -92,15 +149,34 @@ export const leaseRoutes: Route[] = [
     handle: ({ queue, params, body }) => queue.fail(params.lease, body),
   }),
 
+  route('POST /queues/{queue}/leases/{lease}/release', {
+    name: 'releaseLease',
+    summary: 'Give a leased message back at no cost in attempts, as when S3 is down',
+    scope: 'consume',
+    handle: async ({ queues, params }) => release(await queues.current(params.queue), params.lease),
+  }),
+
+  route('GET /queues/{queue}/leases/{lease}', {
+    name: 'getLease',
+    summary: "Get a new address for a leased message's large body",
+    scope: 'consume',
+    response: leasedSchema.pick({ bodyUrl: true }),
+    async handle({ queues, params, stores }) {
+      return { bodyUrl: await bodyUrlOf(await queues.current(params.queue), params.lease, within(stores.timeoutMs)) };
+    },
+  }),
+
   route('POST /queues/{queue}/leases/{lease}/extend', {
     name: 'extend',
-    summary: 'Keep a lease for `leaseMs` from now. The header `Bucketline-Lease-Expires-At` has its new end',
+    summary: 'Keep a lease for `leaseMs` from now. See `Bucketline-Lease-Expires-At` and `Bucketline-Body-Url`',
     scope: 'consume',
     body: options.extendOptionsSchema,
     wakesDrain: false,
-    async handle({ queue, params, body }) {
-      const expiresAt = await queue.extend(params.lease, body);
-      return new Reply(204, '', { 'bucketline-lease-expires-at': expiresAt.toISOString() });
+    async handle({ queue, queues, params: { lease }, body }) {
+      const headers = { 'bucketline-lease-expires-at': (await queue.extend(lease, body)).toISOString() };
+      const signing = queues.use(queue.name, (parts) => bodyUrlOf(parts, lease, within(BODY_URL_WAIT_MS)));
+      const bodyUrl = await signing.catch(() => undefined);
+      return new Reply(204, '', bodyUrl ? { ...headers, 'bucketline-body-url': bodyUrl } : headers);
     },
   }),
 ];

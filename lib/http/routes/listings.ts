@@ -4,7 +4,7 @@ import { HTTP_LIMITS } from '../../core/http-limits.ts';
 import { messageOptionsSchema } from '../../core/options.ts';
 import type { MessageView } from '../../core/types.ts';
 import { nextCursor, pageQuery, sortedAfter, takePage } from '../pipeline/fields.ts';
-import { type Route, route } from '../pipeline/route.ts';
+import { type Route, type RouteRequest, route } from '../pipeline/route.ts';
 
 export const messageSchema = z.object({
   id: z.string(),
@@ -20,6 +20,7 @@ export const messageSchema = z.object({
 const listedSchema = messageSchema.extend({
   attempts: z.int(),
   previewBase64: z.string().optional().describe('The start of a body that is too large for a listing.'),
+  damaged: z.literal(true).optional().describe('The body is missing or does not match its checksum.'),
 });
 
 export function viewOf(message: MessageView): z.output<typeof messageSchema> {
@@ -27,52 +28,55 @@ export function viewOf(message: MessageView): z.output<typeof messageSchema> {
   return { id, group, priority, attributes, contentType, size, enqueuedAt };
 }
 
-async function listedViewOf(message: MessageView & { attempts: number }): Promise<z.output<typeof listedSchema>> {
-  const view = { ...viewOf(message), attempts: message.attempts };
-  try {
-    if (message.size > HTTP_LIMITS.listedBodyBytes) return { ...view, previewBase64: await preview(message) };
-    return { ...view, bodyBase64: (await message.bytes()).toString('base64') };
-  } catch (error) {
-    // A damaged body is a reason to look at a listing, so it must not break one.
-    if (hasCode(error, 'CORRUPT_PAYLOAD', 'NOT_FOUND')) return view;
-    throw error;
-  }
+/** A listed message takes about this much memory, with its body as bytes, as base64 and in the answer. */
+const LISTED_BYTES = 128 * 1024;
+
+/** Reads a page of messages with their bodies. `fieldsOf` gives the fields that are special to the listing. */
+async function messagePage<T extends MessageView & { cursor: string; attempts: number }, Fields>(
+  { query: { limit }, reserve }: RouteRequest<unknown, { limit: number }>,
+  listing: AsyncIterable<T>,
+  fieldsOf: (message: T) => Fields,
+): Promise<{ messages: (z.output<typeof listedSchema> & Fields)[]; next?: string }> {
+  await reserve(limit * LISTED_BYTES);
+  const { messages, next } = await takePage('messages', listing, limit, ({ cursor }) => cursor);
+  let left: number = HTTP_LIMITS.previewedBytes;
+  const views = messages.map(async (message) => {
+    const shown = message.size <= Math.max(left, HTTP_LIMITS.listedBodyBytes);
+    if (shown) left -= message.size;
+    const body = shown ? await listedBodyOf(message) : {};
+    return { ...viewOf(message), attempts: message.attempts, ...body, ...fieldsOf(message) };
+  });
+  return { messages: await Promise.all(views), next };
 }
 
-async function preview(message: MessageView): Promise<string> {
-  let start = Buffer.alloc(0);
-  for await (const chunk of await message.stream()) {
-    start = Buffer.concat([start, chunk], Math.min(start.length + chunk.length, HTTP_LIMITS.listedBodyBytes));
-    if (start.length === HTTP_LIMITS.listedBodyBytes) break;
+/** It reads a large body to its end even for a preview, because only the whole has a checksum. */
+async function listedBodyOf(message: MessageView): Promise<Partial<z.output<typeof listedSchema>>> {
+  const start = Buffer.alloc(Math.min(message.size, HTTP_LIMITS.listedBodyBytes));
+  let filled = 0;
+  try {
+    for await (const chunk of await message.stream()) filled += chunk.copy(start, filled);
+  } catch (error) {
+    // A damaged body is a reason to look at a listing, so it must not break one.
+    if (hasCode(error, 'CORRUPT_PAYLOAD', 'NOT_FOUND')) return { damaged: true };
+    throw error;
   }
-  return start.toString('base64');
+  return { [filled < message.size ? 'previewBase64' : 'bodyBase64']: start.toString('base64') };
 }
 
 /** Blocked messages and dead letters are listed alike. */
-function failedListing(
-  name: string,
-  path: 'blocked' | 'dead-letters',
-  summary: string,
-  list: 'blocked' | 'deadLetters',
-): Route {
-  return route(`GET /queues/{queue}/${path}`, {
+function failedListing(name: string, summary: string, list: 'blocked' | 'deadLetters'): Route {
+  return route(`GET /queues/{queue}/${list === 'blocked' ? list : 'dead-letters'}`, {
     name,
     summary,
     scope: 'read',
     query: pageQuery,
     response: z.object({
-      messages: z.array(listedSchema.extend({ error: z.string(), failedAt: z.date() })),
+      messages: z.array(listedSchema.extend({ error: z.string(), stack: z.string().optional(), failedAt: z.date() })),
       next: nextCursor,
     }),
-    async handle({ queue, query: { after, limit } }) {
-      const listing = queue[list]({ after });
-      const { items, next } = await takePage('items', listing, limit, ({ cursor }) => cursor);
-      const views = items.map(async (item) => ({
-        ...(await listedViewOf(item)),
-        error: item.error,
-        failedAt: item.failedAt,
-      }));
-      return { messages: await Promise.all(views), next };
+    handle(call) {
+      const listing = call.queue[list]({ after: call.query.after });
+      return messagePage(call, listing, ({ error, stack, failedAt }) => ({ error, stack, failedAt }));
     },
   });
 }
@@ -87,16 +91,14 @@ export const listingRoutes: Route[] = [
       messages: z.array(listedSchema.extend({ state: z.enum(['waiting', 'in-flight', 'retrying', 'blocked']) })),
       next: nextCursor,
     }),
-    async handle({ queue, query }) {
-      const listing = queue.peek({ ...query, limit: query.limit + 1 });
-      const { items, next } = await takePage('items', listing, query.limit, ({ cursor }) => cursor);
-      const views = items.map(async (item) => ({ ...(await listedViewOf(item)), state: item.state }));
-      return { messages: await Promise.all(views), next };
+    handle(call) {
+      const listing = call.queue.peek({ ...call.query, limit: call.query.limit + 1 });
+      return messagePage(call, listing, ({ state }) => ({ state }));
     },
   }),
 
-  failedListing('listBlocked', 'blocked', 'List the exhausted messages that block their groups', 'blocked'),
-  failedListing('listDeadLetters', 'dead-letters', 'List dead letters', 'deadLetters'),
+  failedListing('listBlocked', 'List the exhausted messages that block their groups', 'blocked'),
+  failedListing('listDeadLetters', 'List dead letters', 'deadLetters'),
 
   route('GET /queues/{queue}/workers', {
     name: 'listWorkers',
