@@ -30,10 +30,19 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} has a blocked group. Run: bucketline why {{ $labels.queue }}"
 
+      - alert: BucketlineQueueFailing
+        expr: >-
+          max by (queue) (bucketline_failing_seconds) > 300
+          unless max by (queue) (bucketline_paused + bucketline_groups_blocked) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Every attempt in {{ $labels.queue }} has failed for 5 minutes. Run: bucketline why {{ $labels.queue }}"
+
       - alert: BucketlineQueueStalled
         expr: >-
           max by (queue) (bucketline_oldest_message_age_seconds) > 600
-          and max by (queue) (bucketline_messages_waiting) > 0
+          and max by (queue) (bucketline_messages_waiting + bucketline_groups_retrying) > 0
           and max by (queue) (increase(bucketline_messages_finished_total[10m])) == 0
           unless max by (queue) (bucketline_paused + bucketline_groups_blocked) > 0
         for: 2m

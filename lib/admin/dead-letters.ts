@@ -1,16 +1,22 @@
-import { BucketlineError } from '../core/errors.ts';
+import { finished } from 'node:stream/promises';
+import { BucketlineError, hasCode } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import type { DeadLetter } from '../core/types.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { DeadLetters, NamedLetter } from '../storage/dead-letters.ts';
+import { idOf } from '../storage/dead-letters.ts';
+import { fromOrigin } from '../storage/entry.ts';
 import { recordEvent } from '../storage/history.ts';
 import { newId } from '../storage/layout.ts';
-import type { Log } from '../storage/log.ts';
+import type { LogReader } from '../storage/log-reader.ts';
 import { LogWriter } from '../storage/log-writer.ts';
 import { viewOf } from '../storage/message-view.ts';
 import type { Objects } from '../storage/objects.ts';
+import { largeBodyOf } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import { countThatFit, encodeSegment, portable } from '../storage/segment.ts';
+import { recordRemovals, removalOfIds } from '../storage/removals.ts';
+import type { StoredMessage } from '../storage/segment.ts';
+import { afresh, countThatFit, encodeSegment, isIntact, objectsOf } from '../storage/segment.ts';
 import { publish } from '../storage/segment-writer.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
@@ -20,6 +26,7 @@ const PER_READ = 50;
 
 interface DeadLetterParts {
   queue: QueueMetadata;
+  partitions: Partition[];
   deadLetters: DeadLetters;
   objects: Objects;
 }
@@ -46,67 +53,123 @@ export async function* listDeadLetters(
   }
 }
 
-/** Appends dead letters to their logs, under their own ids and with no attempt used. Gives their number. */
-export async function redrive(
-  parts: DeadLetterParts,
-  partitions: Partition[],
-  id: string | undefined,
-): Promise<number> {
+/**
+ * Appends dead letters to their logs, under their own ids and with no attempt used. Gives their number. Those that
+ * cannot be read stay where they are, which is an error if no other was moved.
+ */
+export async function redrive(parts: DeadLetterParts, id: string | undefined): Promise<number> {
   const { queue, deadLetters } = parts;
   const names = await namesOf(parts, id);
+  const unreadable = new Set<string>();
   let count = 0;
   while (names.length > 0) {
     const page = names.splice(0, PER_READ);
-    const redriveNext = async (): Promise<number | undefined> => {
-      // Each round reads again, so one that another caller took is simply no longer there.
-      const letters = await deadLetters.read(page, queue.deadline());
-      const [first] = letters;
-      if (!first) return 0;
-      const ofOneLog = letters.filter(
-        ({ partition, priority }) => partition === first.partition && priority === first.priority,
-      );
-      return redriveSome(parts, (partitions[first.partition] as Partition).log(first.priority), ofOneLog);
-    };
-    for (let moved = Infinity; moved > 0; count += moved) {
-      moved = await retryOnConflict('redrive dead letters', queue.deadline(), redriveNext);
+    for (let more = true; more; ) {
+      more = await retryOnConflict('redrive dead letters', queue.deadline(), async () => {
+        // Each round reads again, so one that another caller took is simply no longer there.
+        const letters = await deadLetters.read(
+          page.filter((name) => !unreadable.has(name)),
+          queue.deadline(),
+        );
+        const [first] = letters;
+        if (!first) return false;
+        const ofOneLog = letters.filter(
+          ({ partition, priority }) => partition === first.partition && priority === first.priority,
+        );
+        const moved = await redriveSome(parts, ofOneLog, unreadable);
+        count += moved ?? 0;
+        return moved === undefined ? undefined : true;
+      });
     }
+  }
+  // One that seemed unreadable may only have been taken by another caller.
+  const [left] = count === 0 ? await deadLetters.read([...unreadable].slice(0, PER_READ), queue.deadline()) : [];
+  if (left) {
+    const problem = `Dead letter ${idOf(left.name)} cannot be read, because an S3 object of it is missing or damaged.`;
+    throw new BucketlineError('CORRUPT_PAYLOAD', `${problem} Restore the object and redrive it, or discard it.`);
   }
   if (count > 0) await recordEvent(queue, 'redrive', id ?? `${count} messages`);
   return count;
 }
 
 export async function discard(parts: DeadLetterParts, id: string): Promise<void> {
-  const { queue, deadLetters, objects } = parts;
+  const { queue, partitions, deadLetters, objects } = parts;
   const names = await namesOf(parts, id);
   const deadline = queue.deadline();
   const unused = await retryOnConflict('discard a dead letter', deadline, async () => {
     const letters = await deadLetters.read(names, deadline);
-    if (letters.length === 0) throw noSuchLetter(queue, id);
-    const owned = letters.flatMap(({ entry }) => [entry.segment, ...(entry.objects ?? [])]);
-    return (await queue.commit(removal(objects, letters, owned), deadline)).outcome === 'committed' ? owned : undefined;
+    if (!letters[0]) throw noSuchLetter(queue, id);
+    const partition = partitions[letters[0].partition] as Partition;
+    const removed = await removalOfIds(partition.log(letters[0].priority), [id], deadline);
+    const owned = letters.flatMap(ownedBy);
+    const ops = [...removal(objects, letters, owned), ...(await recordRemovals(partition, removed, deadline))];
+    return (await queue.commit(ops, deadline)).outcome === 'committed' ? owned : undefined;
   });
   await objects.tidy(unused);
   await recordEvent(queue, 'discard', id);
 }
 
-/** Gives how many of the first letters it moved, or nothing if another caller came first. */
+/** Gives how many of the first letters of one log it moved, or nothing if another caller came first. */
 async function redriveSome(
-  { queue, deadLetters, objects }: DeadLetterParts,
-  log: Log,
+  parts: DeadLetterParts,
   all: NamedLetter[],
+  unreadable: Set<string>,
 ): Promise<number | undefined> {
-  const deadline = queue.deadline();
-  const stored = await Promise.all(all.map((letter) => deadLetters.message(letter, deadline)));
-  const letters = all.slice(0, countThatFit(stored));
-  const messages = stored
-    .slice(0, letters.length)
-    .map((message) => portable(message, { attempts: undefined, failure: undefined, again: true }));
-  // A large body stays where it is, and its new entry owns it.
-  const segments = letters.map(({ entry }) => entry.segment);
-  const writer = new LogWriter(log, encodeSegment(newId(), messages));
-  if ((await publish(writer, removal(objects, letters, segments), deadline)) !== 'committed') return undefined;
-  await objects.tidy(segments);
-  return letters.length;
+  const { queue, partitions, objects } = parts;
+  const { partition, priority } = all[0] as NamedLetter;
+  const reader = (partitions[partition] as Partition).reader(priority);
+  const found = await Promise.all(
+    all.map(async (letter) => ({ letter, message: await wholeMessage(parts, reader, letter) })),
+  );
+  for (const { letter, message } of found) if (!message) unreadable.add(letter.name);
+  const readable = found.flatMap(({ letter, message }) => (message ? { letter, message: afresh(message) } : []));
+  const moving = readable.slice(0, countThatFit(readable.map(({ message }) => message)));
+  const [letters, messages] = [moving.map(({ letter }) => letter), moving.map(({ message }) => message)];
+
+  // A letter's large body stays where it is, and its new entry owns it. One that was copied from the log is adopted.
+  const [bodies, owned] = [objectsOf(messages), letters.flatMap(ownedBy)];
+  const spent = owned.filter((id) => !bodies.includes(id));
+  const adoptions = bodies.filter((id) => !owned.includes(id)).map((id) => objects.adopt(id));
+  const writer = new LogWriter(reader.log, encodeSegment(newId(), messages));
+  const ops = [...removal(objects, letters, spent), ...adoptions];
+  const moved = moving.length === 0 || (await publish(writer, ops, queue.deadline())) === 'committed';
+  const copies = readable.flatMap(({ letter, message }) =>
+    objectsOf([message]).filter((id) => !ownedBy(letter).includes(id)),
+  );
+  await objects.tidy(
+    moved ? [...spent, ...copies.filter((id) => !bodies.includes(id))] : [...copies, ...writer.objects],
+  );
+  return moved ? moving.length : undefined;
+}
+
+/** A letter's message. If the letter has only a damaged copy, the original may have been restored in the log since. */
+async function wholeMessage(
+  { queue, deadLetters, objects }: DeadLetterParts,
+  reader: LogReader,
+  letter: NamedLetter,
+): Promise<StoredMessage | undefined> {
+  const { s3 } = queue.stores;
+  const wasDamaged = letter.error.startsWith('CORRUPT_PAYLOAD');
+  const isWhole = async (message: StoredMessage): Promise<boolean> => {
+    const large = largeBodyOf(queue, message.header);
+    if (!large || !isIntact(message)) return isIntact(message);
+    if (!wasDamaged) return (await s3.head(large.key, queue.deadline()))?.size === large.size;
+    const error = await finished(s3.download(large).resume()).catch((error: unknown) => error);
+    if (error && !hasCode(error, 'CORRUPT_PAYLOAD')) throw error;
+    return !error;
+  };
+  const own = await deadLetters.message(letter, queue.deadline());
+  if (await isWhole(own)) return own;
+  const original = own.header.origin
+    ? await fromOrigin(queue, own, queue.deadline())
+    : await reader.readOneToDeliver(Number.parseInt(letter.name, 10), queue.deadline());
+  // The stand-in for a message that was lost may not have had its id.
+  const isSame = original.header.id === idOf(letter.name) || wasDamaged;
+  return isSame && (await isWhole(original)) ? objects.duplicate(original) : undefined;
+}
+
+function ownedBy({ entry }: NamedLetter): string[] {
+  return [entry.segment, ...(entry.objects ?? [])];
 }
 
 function removal(objects: Objects, letters: NamedLetter[], disowned: string[]): Op[] {

@@ -7,7 +7,7 @@ import type { Log } from '../storage/log.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodeSegment, objectsOf, portable } from '../storage/segment.ts';
 import { BucketWriter, publish } from '../storage/segment-writer.ts';
-import { type Delayed, type LoadedTimer, remainder, spentObjects, without } from '../storage/timers.ts';
+import { type Delayed, type LoadedTimer, movedMessage, remainder, spentObjects, without } from '../storage/timers.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 
@@ -15,7 +15,7 @@ import { retryOnConflict } from '../zookeeper/records.ts';
 // tells them from delayed messages, so every timer is read.
 
 const TIMERS_PER_READ = 32;
-/** A message's last error stays behind when it leaves the ledger. */
+/** Stands in for the last error of a retry that format 1 stored without it. */
 const SKIPPED = 'Skipped while it waited for a retry.';
 
 /** Some of the retries in one timer. */
@@ -28,9 +28,9 @@ interface Deferred {
 /** Moves one deferred retry, or all, back to the log. Gives their number. */
 export function retryDeferred(queue: QueueMetadata, partitions: Partition[], id: string | undefined): Promise<number> {
   return takeEach(queue, partitions, id, (deferred) => {
-    const messages = deferred.retries.map(({ message }) => portable(message, { due: undefined }));
+    const messages = deferred.retries.map(movedMessage);
     const writer = new BucketWriter(deferred.log, encodeSegment(newId(), messages));
-    return take(deferred, [], async (ops, deadline) => (await publish(writer, ops, deadline)) === 'committed');
+    return take(deferred, 'log', async (ops, deadline) => (await publish(writer, ops, deadline)) === 'committed');
   });
 }
 
@@ -39,19 +39,30 @@ export async function skipDeferred({ queue, partitions, endings }: ConsumedQueue
   const deadLetter = async (deferred: Deferred): Promise<boolean> => {
     const { log, retries } = deferred;
     const message = portable((retries[0] as Delayed).message, { due: undefined });
-    const { attempts = 0 } = message.header;
-    const facts = { partition: log.partition, priority: log.priority, attempts, error: SKIPPED };
+    const { attempts = 0, failure } = message.header;
+    const facts = { partition: log.partition, priority: log.priority, attempts, error: failure?.error ?? SKIPPED };
     // A letter's path is never used twice. This offset is past those of its earlier letters, and before any that it gets.
     const offset = (await log.tail(queue.deadline())).end - 1;
     const letter = await endings.giveUp(message, offset, facts);
-    // The letter has its own copy of a large body.
-    const taken = await take(deferred, objectsOf([message]), async (ops, deadline) => {
+    const taken = await take(deferred, 'dead letters', async (ops, deadline) => {
       return (await queue.commit([...(await ops()), ...letter.ops], deadline)).outcome === 'committed';
     });
-    if (!taken) await log.timers.objects.tidy(letter.objects);
+    await (taken ? letter.committed() : log.timers.objects.tidy(letter.objects));
     return taken;
   };
   return (await takeEach(queue, partitions, id, deadLetter)) > 0;
+}
+
+/** The ids of the retries that wait in a log's timers. */
+export async function deferredIds(log: Log): Promise<string[]> {
+  const ids: string[] = [];
+  if (!(await log.timers.summary(log.queue.deadline())).value.retries) return ids;
+  const done = new Set<number>();
+  for await (const { arrival, delayed } of timersOf(log, done)) {
+    done.add(arrival);
+    for (const { message } of delayed) if (message.header.again) ids.push(message.header.id);
+  }
+  return ids;
 }
 
 /** Offers `move` the retries that are deferred now, timer by timer, and gives how many it took. */
@@ -93,19 +104,21 @@ async function* timersOf(log: Log, done: ReadonlySet<number>): AsyncIterable<Loa
   }
 }
 
-/** Has `commit` take retries out of their timer, and gives up the `unused` objects. False if the timer changed first. */
+/** Has `commit` take retries out of their timer. Gives false if the timer changed first. */
 async function take(
   deferred: Deferred,
-  unused: string[],
+  to: 'log' | 'dead letters',
   commit: (ops: () => Promise<Op[]>, deadline: Deadline) => Promise<boolean>,
 ): Promise<boolean> {
   const { log, timer, retries } = deferred;
   const { stores } = log.queue;
   const { objects } = log.timers;
   const deadline = log.queue.deadline();
+  // A dead letter has its own copy of a large body.
+  const unused = to === 'log' ? [] : objectsOf(retries.map(({ message }) => message));
   const spent = retries.length === timer.waiting ? [...unused, ...spentObjects(timer)] : unused;
   const ops = async (): Promise<Op[]> => [
-    ...(await removal(deferred, deadline)),
+    ...(await removal(deferred, to === 'log', deadline)),
     ...spent.map((id) => objects.disown(id)),
   ];
   const taken = await retryOnConflict('take a retry from the timers', deadline, async () => {
@@ -117,7 +130,11 @@ async function take(
 }
 
 /** Masks the retries in their timer, which gets a new name if its first message is among them. */
-async function removal({ log: { timers }, timer, retries }: Deferred, deadline: Deadline): Promise<Op[]> {
+async function removal(
+  { log: { timers }, timer, retries }: Deferred,
+  toLog: boolean,
+  deadline: Deadline,
+): Promise<Op[]> {
   const { path, version, delayed } = timer;
   const rest = delayed.filter((one) => !retries.includes(one));
   const smaller = remainder(timer, rest);
@@ -129,5 +146,5 @@ async function removal({ log: { timers }, timer, retries }: Deferred, deadline: 
       ? [{ op: 'set', path, version, data: encodeRecord(smaller) }]
       : [{ op: 'delete', path, version }, ...(await timers.place(renamed, deadline))];
   const summary = await timers.summary(deadline);
-  return [...change, ...timers.changeSummary(summary, without(summary.value, rest.length > 0 ? 0 : 1, retries.length))];
+  return [...change, ...timers.changeSummary(summary, without(summary.value, [[timer, retries.length]], toLog))];
 }

@@ -9,6 +9,7 @@ export const CAUSE_KINDS = [
   'ledger-full',
   'quota',
   'blocked-group',
+  'failing',
   'failing-target',
   'retrying',
   'delayed',

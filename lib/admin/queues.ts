@@ -4,16 +4,18 @@ import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { LIMITS } from '../core/limits.ts';
 import { Notifier, REREAD_MS } from '../core/notifier.ts';
-import { differences, type Settings } from '../core/settings.ts';
+import type { SettingsInput } from '../core/settings.ts';
+import { differences, type Settings, withDefaults } from '../core/settings.ts';
 import type { QueueInfo } from '../core/types.ts';
 import { encodeLedger } from '../ledger/codec.ts';
 import { emptyLedger } from '../ledger/ledger.ts';
-import { clearQueue } from '../maintenance/deleted-queues.ts';
+import { clearQueue, freeName, readTokenFloor } from '../maintenance/deleted-queues.ts';
 import { DATA, newId, partitionPaths, QUEUES, queuePaths } from '../storage/layout.ts';
 import type { QueueMetadata, QueueRecord } from '../storage/queue-metadata.ts';
 import { findQueue, TOUCH_CATALOG } from '../storage/queue-metadata.ts';
 import type { Stores } from '../storage/stores.ts';
 import type { Op } from '../zookeeper/index.ts';
+import type { Versioned } from '../zookeeper/records.ts';
 import { createRecord, retryOnConflict } from '../zookeeper/records.ts';
 import { WatchedValue } from '../zookeeper/watched-value.ts';
 
@@ -27,23 +29,26 @@ export function infoOf({ name, settings, paused, createdAt }: QueueRecord): Queu
 export async function createQueue(
   stores: Stores,
   name: string,
-  settings: Settings,
+  given: SettingsInput,
   deadline: Deadline,
 ): Promise<boolean> {
   const { zookeeper, s3 } = stores;
+  const settings = withDefaults(given);
   const id = newId();
   let doubtful = false;
   const attempt = async (): Promise<boolean | undefined> => {
     const existing = (await findQueue(stores, name, { ...deadline, fresh: doubtful }))?.value;
     if (existing) {
-      requireSame(existing, settings);
+      requireSame(existing, settings, given);
       return existing.id === id;
     }
     await Promise.all([zookeeper.ensure(QUEUES, deadline), zookeeper.ensure(DATA, deadline)]);
+    await freeName(stores, name, deadline);
     await requireRoom(stores, deadline);
+    const floor = await readTokenFloor(zookeeper, deadline);
     const createdAt = (await zookeeper.clock(deadline)).earliest();
     const record = { id, name, s3Bucket: s3.bucket, createdAt, settings, paused: false };
-    const commit = await zookeeper.commit(creation(record), deadline);
+    const commit = await zookeeper.commit(creation(record, floor), deadline);
     doubtful = commit.outcome === 'unknown';
     return commit.outcome === 'committed' || undefined;
   };
@@ -77,8 +82,9 @@ async function requireRoom({ zookeeper }: Stores, deadline: Deadline): Promise<v
   }
 }
 
-function requireSame({ name, settings: stored }: QueueRecord, wanted: Settings): void {
-  const different = differences(stored, wanted);
+/** Compares only the settings that the call names, since an operator may have changed any of the others. */
+function requireSame({ name, settings: stored }: QueueRecord, wanted: Settings, given: SettingsInput): void {
+  const different = differences(stored, wanted).filter((setting) => given[setting] !== undefined);
   if (different.length === 0) return;
   throw new BucketlineError(
     'CONFLICT',
@@ -86,19 +92,20 @@ function requireSame({ name, settings: stored }: QueueRecord, wanted: Settings):
   );
 }
 
-function creation(record: QueueRecord): Op[] {
+function creation(record: QueueRecord, floor: Versioned<number>): Op[] {
   const paths = queuePaths(record.id);
   const folders = (...all: string[]): Op[] => all.map((path) => ({ op: 'create', path }));
   const partitions = Array.from({ length: record.settings.partitions }, (_, index) => partitionPaths(paths, index));
   return [
     createRecord(`${QUEUES}/${record.name}`, { id: record.id }),
     TOUCH_CATALOG,
+    { op: 'check', path: DATA, version: floor.version },
     createRecord(paths.record, record),
     createRecord(paths.history, []),
     ...folders(paths.partitions, paths.workers, paths.keys, paths.objects, paths.dead),
     ...partitions.flatMap(({ root, ledger, failures, logs, timers, idle }): Op[] => [
       ...folders(root, failures, logs, timers, idle),
-      { op: 'create', path: ledger, data: encodeLedger(emptyLedger()) },
+      { op: 'create', path: ledger, data: encodeLedger({ ...emptyLedger(), token: floor.value }) },
     ]),
   ];
 }
@@ -139,7 +146,7 @@ export function watchQueues(
   return { close };
 }
 
-/** Frees the name and stops every use of the queue in one transaction. What it stored is then deleted. */
+/** Stops every use of the queue in one transaction. Its name is then freed, and what it stored is deleted. */
 export async function deleteQueue(queue: QueueMetadata): Promise<void> {
   const deadline = queue.deadline();
   const deletedAt = await queue.now(deadline);
@@ -149,7 +156,7 @@ export async function deleteQueue(queue: QueueMetadata): Promise<void> {
     settings: { ...record.settings, target: undefined },
     deletedAt,
   });
-  await queue.update(tombstone, deadline, [TOUCH_CATALOG, { op: 'delete', path: `${QUEUES}/${queue.name}` }]);
+  await queue.update(tombstone, deadline);
   // The queue is gone whatever happens now, and a second call would not find it.
   await clearQueue(queue.stores, queue.record).catch((error: unknown) => {
     queue.stores.logger.warn({ queue: queue.name, error: messageOf(error) }, 'A deletion was left to the sweeper');

@@ -1,31 +1,29 @@
 import { BucketlineError } from '../core/errors.ts';
-import { LIMITS } from '../core/limits.ts';
 import type { ReplayOptions } from '../core/options.ts';
 import type { Partition } from '../ledger/partition.ts';
-import type { DeadLetters } from '../storage/dead-letters.ts';
-import { idOf } from '../storage/dead-letters.ts';
+import { type DeadLetters, idOf } from '../storage/dead-letters.ts';
+import type { Entry } from '../storage/entry.ts';
+import { fromOrigin } from '../storage/entry.ts';
 import { recordEvent } from '../storage/history.ts';
-import { newId } from '../storage/layout.ts';
+import { groupKey, newId } from '../storage/layout.ts';
 import type { Log } from '../storage/log.ts';
 import type { LogReader } from '../storage/log-reader.ts';
 import { LogWriter } from '../storage/log-writer.ts';
 import type { Objects } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import {
-  corruption,
-  countThatFit,
-  encodeSegment,
-  isIntact,
-  messageId,
-  objectsOf,
-  type StoredMessage,
-} from '../storage/segment.ts';
+import { readRemovals } from '../storage/removals.ts';
+import type { StoredMessage } from '../storage/segment.ts';
+import { afresh, corruption, countThatFit, encodeSegment, isIntact, messageId, objectsOf } from '../storage/segment.ts';
 import { publish } from '../storage/segment-writer.ts';
-import { type Located, LogProgress, scan } from './scan.ts';
+import { deferredIds } from './deferred-retries.ts';
+import type { Located } from './scan.ts';
+import { LogProgress, scan } from './scan.ts';
 import { survey } from './stats.ts';
 
 /** Each copied body holds an intent until its segment is stored. */
 const OBJECTS_PER_SEGMENT = 20;
+/** A message's time and its entry's are separate readings of ZooKeeper's clock, so the first may be the later. */
+const CLOCK_SLACK_MS = 60_000;
 
 interface ReplayedQueue {
   queue: QueueMetadata;
@@ -39,46 +37,108 @@ export async function replay(
   { queue, partitions, deadLetters, objects }: ReplayedQueue,
   options: ReplayOptions,
 ): Promise<number> {
-  const { group, signal, onProgress } = options;
-  const [since, until] = [options.since?.getTime() ?? 0, options.until?.getTime() ?? Infinity];
-  if (since > until) throw new BucketlineError('INVALID_INPUT', '"since" is later than "until".');
-  const surveys = await survey(partitions, queue.deadline(signal));
-  const dead = new Set((await deadLetters.names(queue.deadline(signal))).map(idOf));
+  const { signal, onProgress } = options;
+  if (options.since && options.until && options.since > options.until) {
+    throw new BucketlineError('INVALID_INPUT', '"since" is later than "until".');
+  }
   let replayed = 0;
-
-  const replayLog = async (reader: LogReader, progress: LogProgress): Promise<void> => {
-    const { log } = reader;
-    const wanted = (located: Located): boolean => {
-      const { id, at, again, group: its } = located.message.header;
-      const finished = !progress.backlogOf(located) && !dead.has(id);
-      return finished && !again && at >= since && at <= until && (group === undefined || its === group);
-    };
+  const replayLog = async (log: Log, segments: AsyncIterable<StoredMessage[]>): Promise<void> => {
     const pending: StoredMessage[] = [];
     const flush = async (): Promise<void> => {
-      replayed += await appendCopies(log, objects, pending, signal);
+      const count = await appendCopies(log, objects, pending, signal);
+      if (count === 0) throw stoppedAt(pending[0] as StoredMessage, replayed);
+      replayed += pending.splice(0, count).length;
       onProgress?.(replayed);
     };
-    for await (const segment of scan(reader, await firstRetained(log), progress.frontier, since)) {
+    for await (const messages of segments) {
       signal?.throwIfAborted();
-      for (const { offset, message } of segment.filter(wanted)) {
-        if (isIntact(message)) pending.push(message);
-        // The sweeper may be deleting just behind the scan.
-        else if (offset >= (await firstRetained(log))) {
-          while (pending.length > 0) await flush();
-          throw stoppedAt(message, replayed);
-        }
-      }
-      while (countThatFit(pending) < pending.length || pending.length >= LIMITS.segmentMessages) await flush();
+      pending.push(...messages);
+      while (countThatFit(pending) < pending.length) await flush();
     }
     while (pending.length > 0) await flush();
   };
-  for (const { logs, ledger } of surveys)
-    for (const { reader } of logs) await replayLog(reader, new LogProgress(reader, ledger));
+
+  await queue.whileSuspended('retention', async () => {
+    const surveys = await survey(partitions, queue.deadline(signal));
+    const dead = (await deadLetters.names(queue.deadline(signal))).map(idOf);
+    for (const { partition, logs, ledger } of surveys) {
+      for (const { log, reader } of logs) {
+        await replayLog(log, finishedMessages(partition, reader, new LogProgress(reader, ledger), dead, options));
+      }
+    }
+  });
   await recordEvent(queue, 'replay', `${replayed} messages`);
   return replayed;
 }
 
-/** Takes one segment's worth from the front of `pending`. */
+/**
+ * The messages of a log that the options choose and a handler has finished, once each. A message that was redriven or
+ * retried through the timers has several places in the log, and the last of them tells what became of it.
+ */
+async function* finishedMessages(
+  partition: Partition,
+  reader: LogReader,
+  progress: LogProgress,
+  dead: string[],
+  { group, ...times }: ReplayOptions,
+): AsyncIterable<StoredMessage[]> {
+  const { log } = reader;
+  const { queue } = log;
+  const [since, until] = [times.since?.getTime() ?? 0, times.until?.getTime() ?? Infinity];
+  // Messages move from the timers to the log and from there to the removals, so in this order none is missed.
+  const excluded = new Set([...dead, ...(await deferredIds(log))]);
+  const [first, { end }] = await Promise.all([log.firstRetained(queue.deadline()), log.tail(queue.deadline())]);
+  const removals = (await readRemovals(partition)).filter(({ priority }) => priority === log.priority);
+  for (const { ids = [] } of removals) for (const id of ids) excluded.add(id);
+  const ranges = removals.filter(({ ids }) => !ids);
+
+  const finishedAmong = (segment: Located[]): Located[] => {
+    const [start = 0, last = 0] = [segment[0]?.offset, segment.at(-1)?.offset];
+    const near = ranges.filter(({ from, to }) => from <= last && start < to);
+    return segment.filter((located) => {
+      const { offset, message } = located;
+      const key = near.length > 0 && groupKey(message.header.group ?? '');
+      const purged = near.some(({ from, to, group = key }) => from <= offset && offset < to && group === key);
+      return offset < progress.frontier && !progress.backlogOf(located) && !purged;
+    });
+  };
+  const isRecent = (entry: Entry): boolean => entry.at >= since - CLOCK_SLACK_MS;
+
+  const finishedLater = new Set<string>();
+  for await (const segment of scan(reader, first, end, (entry) => entry.again === true && isRecent(entry))) {
+    const finished = new Set(finishedAmong(segment));
+    for (const located of segment.filter((located) => located.message.header.again && !isReplayed(located))) {
+      const { id } = located.message.header;
+      if (finished.has(located)) finishedLater.add(id);
+      else excluded.add(id);
+    }
+  }
+
+  for await (const segment of scan(reader, first, Math.min(progress.frontier, end), isRecent)) {
+    const chosen = finishedAmong(segment).filter((located) => {
+      const { id, group: its } = located.message.header;
+      const joinedAt = joinTime(located);
+      if (isReplayed(located) || excluded.has(id) || (finishedLater.has(id) && !isIntact(located.message)))
+        return false;
+      if (joinedAt < since || joinedAt > until || (group !== undefined && its !== group)) return false;
+      if (finishedLater.has(id)) excluded.add(id);
+      return true;
+    });
+    yield await Promise.all(chosen.map(({ message }) => fromOrigin(queue, message, queue.deadline())));
+  }
+}
+
+/** Format 1 has no flag for the copy that a replay made, but only such a copy is `again` in its first segment. */
+function isReplayed({ message: { header }, entry }: Located): boolean {
+  return header.replayed ?? (header.again === true && header.id.startsWith(entry?.segment ?? '-'));
+}
+
+/** A message that was first stored in another segment joined the log when this one did. */
+function joinTime({ message: { header }, entry }: Located): number {
+  return !entry || header.id.startsWith(entry.segment) ? header.at : entry.at;
+}
+
+/** Stores one segment's worth from the front of `pending`, up to any that cannot be copied whole. Gives their number. */
 async function appendCopies(
   log: Log,
   objects: Objects,
@@ -87,27 +147,23 @@ async function appendCopies(
 ): Promise<number> {
   const { queue } = log;
   const id = newId();
-  const copies: StoredMessage[] = [];
   const at = queue.clock.latest();
+  const copies: StoredMessage[] = [];
   for (let large = 0, fit = countThatFit(pending); copies.length < fit && large < OBJECTS_PER_SEGMENT; ) {
-    const { header, body } = await objects.duplicate(pending[copies.length] as StoredMessage, signal);
-    if (header.object !== undefined) large++;
-    copies.push({ header: { ...header, id: messageId(id, copies.length), at, fanIn: undefined, again: true }, body });
+    const copy = await objects.duplicate(pending[copies.length] as StoredMessage, signal);
+    if (!isIntact(copy)) {
+      await objects.tidy(objectsOf([copy]));
+      break;
+    }
+    if (copy.header.object !== undefined) large++;
+    copies.push(afresh(copy, { id: messageId(id, copies.length), at, fanIn: undefined, replayed: true }));
   }
-  const adoptions = objectsOf(copies).map((object) => objects.adopt(object));
-  if (
-    (await publish(new LogWriter(log, encodeSegment(id, copies)), adoptions, queue.deadline(signal))) !== 'committed'
-  ) {
-    throw new BucketlineError('UNAVAILABLE', 'The replay took so long to copy large bodies that the copies expired.');
-  }
-  return pending.splice(0, copies.length).length;
-}
+  if (copies.length === 0) return 0;
 
-async function firstRetained(log: Log): Promise<number> {
-  for (const deadline = log.queue.deadline(); ; ) {
-    const bucket = await log.bucket((await log.head(deadline)).value.first, deadline);
-    if (bucket) return bucket.value.offset;
-  }
+  const adoptions = objectsOf(copies).map((object) => objects.adopt(object));
+  const writer = new LogWriter(log, encodeSegment(id, copies));
+  if ((await publish(writer, adoptions, queue.deadline(signal))) === 'committed') return copies.length;
+  throw new BucketlineError('UNAVAILABLE', 'The replay took so long to copy large bodies that the copies expired.');
 }
 
 function stoppedAt({ header }: StoredMessage, replayed: number): BucketlineError {

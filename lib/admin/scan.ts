@@ -1,28 +1,32 @@
 import { frontierOf, type GroupBacklog, isSolo, type Ledger, STRICT_GROUP, soloGroup } from '../ledger/ledger.ts';
+import type { Entry } from '../storage/entry.ts';
 import { groupKey } from '../storage/layout.ts';
 import type { LogReader } from '../storage/log-reader.ts';
 import type { StoredMessage } from '../storage/segment.ts';
 
-/** A message's time and its entry's are separate readings of ZooKeeper's clock, so the first may be the later. */
-const CLOCK_SLACK_MS = 60_000;
-
 export interface Located {
   offset: number;
   message: StoredMessage;
+  entry: Entry | undefined;
 }
 
-/** A log's messages from one offset up to another, a segment at a time. `since` skips those stored well before it. */
-export async function* scan(reader: LogReader, from: number, to: number, since = 0): AsyncIterable<Located[]> {
+/** A log's messages from one offset up to another, a segment at a time. It reads only the `wanted` entries. */
+export async function* scan(
+  reader: LogReader,
+  from: number,
+  to: number,
+  wanted = (_entry: Entry) => true,
+): AsyncIterable<Located[]> {
   const { queue } = reader.log;
   for (let offset = from; offset < to; ) {
     const span = await reader.index.find(offset, queue.deadline());
     const start = offset;
     offset = Math.min(span.end, to, start + 1000);
-    if (span.entry && span.entry.at < since - CLOCK_SLACK_MS) continue;
+    if (span.entry && !wanted(span.entry)) continue;
     if (to - from > 100) reader.prefetch(start, to);
     const offsets = Array.from({ length: offset - start }, (_, index) => start + index);
     const messages = await reader.read(offsets, queue.deadline());
-    yield messages.map((message, index) => ({ offset: start + index, message }));
+    yield messages.map((message, index) => ({ offset: start + index, message, entry: span.entry }));
   }
 }
 

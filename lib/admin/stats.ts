@@ -1,5 +1,5 @@
 import type { Deadline } from '../core/deadline.ts';
-import { LIMITS } from '../core/limits.ts';
+import { LIMITS, MINUTE_MS } from '../core/limits.ts';
 import type { Stats } from '../core/types.ts';
 import { claim, isFull } from '../ledger/claim.ts';
 import {
@@ -20,6 +20,14 @@ import type { LogReader } from '../storage/log-reader.ts';
 import { countIntents } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { Summary } from '../storage/timers.ts';
+import { oldestRetryAt } from '../storage/timers.ts';
+import type { Versioned } from '../zookeeper/records.ts';
+import { retryOnConflict } from '../zookeeper/records.ts';
+
+/** How long a survey tries to catch a log between two moves of retries. */
+const SETTLE_MS = 500;
+/** After this many setbacks in a row, and no message finished, a queue counts as failing. */
+const FAILING_SETBACKS = 3;
 
 /** One message for nobody: for asking the ledger's rules what a worker would get, without storing their answer. */
 export const TRIAL_DEMAND = {
@@ -39,14 +47,18 @@ export interface Survey {
 }
 
 export function survey(partitions: Partition[], deadline: Deadline): Promise<Survey[]> {
+  const settleBy = performance.now() + SETTLE_MS;
   const surveyLog = async (reader: LogReader): Promise<Survey['logs'][number]> => {
     const { log } = reader;
-    const [head, tail, timers] = await Promise.all([
-      log.head(deadline),
-      log.tail(deadline),
-      log.timers.summary(deadline),
-    ]);
-    return { log, reader, head: head.value, tail, timers: timers.value };
+    return retryOnConflict('survey a log', deadline, async () => {
+      const summary = (): Promise<Versioned<Summary>> => log.timers.summary(deadline);
+      const { returned } = log.timers.lastSummary.value;
+      const [head, tail, timers] = await Promise.all([log.head(deadline), log.tail(deadline), summary()]);
+      // The count of enqueues is the tail less the returned retries, and would fall if the two were of different times.
+      const after = timers.value.retries || timers.value.returned ? await summary() : timers;
+      const agree = after.value.returned === returned || performance.now() > settleBy;
+      return agree ? { log, reader, head: head.value, tail, timers: after.value } : undefined;
+    });
   };
   return Promise.all(
     partitions.map(async (partition) => {
@@ -76,9 +88,10 @@ export async function stats(
   ]);
   const logs = surveys.flatMap(({ logs, ledger }) => logs.map((log) => ({ ...log, ledger })));
   const oldest = await Promise.all(
-    logs.map(async ({ log, reader, ledger, tail }) => {
+    logs.map(async ({ log, reader, ledger, tail, timers }) => {
       const offset = firstUnfinished(ledger, log.priority);
-      return (offset < tail.end ? await reader.index.timeOf(offset, deadline) : undefined) ?? Infinity;
+      const inLog = offset < tail.end ? await reader.index.timeOf(offset, deadline) : undefined;
+      return Math.min(inLog ?? Infinity, oldestRetryAt(timers));
     }),
   );
   const counts = surveys.map(({ ledger, ends }) => countUnfinished(ledger, ends));
@@ -98,6 +111,19 @@ export async function stats(
     workers: workers?.numChildren ?? 0,
     buckets: sum(logs, ({ head }) => head.buckets),
   };
+}
+
+/**
+ * Since when every attempt has failed or been handed back, if that is so. Setbacks are forgotten a minute after the last,
+ * unless a message of that time is still unfinished.
+ */
+export function failingSince(ledgers: Ledger[], oldestAt: number, now: number): number | undefined {
+  const all = ledgers.map(({ progress }) => progress);
+  const finishedAt = Math.max(...all.map((progress) => progress.finishedAt));
+  const after = Math.max(finishedAt, Math.min(oldestAt, now - MINUTE_MS) - 1);
+  const recent = all.filter(({ lastSetbackAt }) => lastSetbackAt > after);
+  if (sum(recent, ({ setbacks }) => setbacks) < FAILING_SETBACKS) return undefined;
+  return Math.max(finishedAt, Math.min(...recent.map(({ firstSetbackAt }) => firstSetbackAt)));
 }
 
 /** How long until a worker would have something to do: 0 for now, and nothing if that takes an enqueue or an operator. */
@@ -130,6 +156,9 @@ export interface Gauges extends Stats {
   /** Messages that have ever joined a log, and that a handler has finished. */
   enqueued: number;
   finished: number;
+  failedAttempts: number;
+  /** How long every attempt has failed, or 0. */
+  failingMs: number;
   /** Groups whose next message has failed and is not exhausted. */
   retrying: number;
   oldestLeaseAgeMs: number;
@@ -159,9 +188,12 @@ export async function gauges(queue: QueueMetadata, partitions: Partition[], dead
   const { buckets, dead, workers } = figures;
   return {
     ...figures,
-    enqueued: sum(logs, ({ tail }) => tail.end),
+    enqueued: sum(logs, ({ tail, timers }) => tail.end - (timers.returned ?? 0)),
+    failedAttempts: sum(ledgers, ({ progress }) => progress.failedAttempts),
+    failingMs: Math.max(0, now - (failingSince(ledgers, now - figures.oldestAgeMs, now) ?? now)),
     finished: sum(ledgers, ({ finished }) => finished),
-    retrying: failed.filter(({ state }) => state === 'ready').length,
+    retrying:
+      failed.filter(({ state }) => state === 'ready').length + sum(logs, ({ timers }) => timers.retries?.messages ?? 0),
     oldestLeaseAgeMs: backlogs.reduce((oldest, { lease }) => Math.max(oldest, lease ? now - lease.since : 0), 0),
     znodes: logZnodes + buckets + dead + workers + uploads + failed.length + keys * LIMITS.keyShards,
     quotaUsed: Math.max(

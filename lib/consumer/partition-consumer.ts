@@ -165,7 +165,7 @@ export class PartitionConsumer {
     this.#noteSlowTurn();
     const room = this.#room();
     const pardoned = [...lostLeases];
-    const suspendedMs = queue.suspendedUntil - snapshot.now;
+    const suspendedMs = queue.suspendedUntil('consumers') - snapshot.now;
     const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(
       snapshot,
       pardoned,

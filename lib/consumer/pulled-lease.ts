@@ -8,6 +8,7 @@ import { backlogName, type Change, type GroupBacklog, type Lease, type Ledger } 
 import type { Partition } from '../ledger/partition.ts';
 import { type Outcome, settle } from '../ledger/settle.ts';
 import type { MessageHeader } from '../storage/segment.ts';
+import type { Op } from '../zookeeper/index.ts';
 import type { ConsumedQueue } from './consumer.ts';
 
 type Held = GroupBacklog & { lease: Lease };
@@ -22,13 +23,15 @@ export async function ackLease(
   result: unknown,
 ): Promise<void> {
   const lease = new PulledLease(partitions, name);
-  await endings.succeeded(await lease.header(), result);
-  await lease.change((change, backlog, now) => {
+  const ending = await endings.prepare(await lease.header(), { failed: false, result });
+  await lease.change((change, backlog, now, ops) => {
+    ops.push(...ending.ops);
     settle(change, [{ ...outcomeOf(backlog), finished: 1, next: backlog.first + 1 }], queue.settings, {
       now,
       random: Math.random,
     });
   });
+  await ending.committed();
 }
 
 export async function failLease(
@@ -118,14 +121,14 @@ class PulledLease {
 
   async header(): Promise<MessageHeader> {
     const backlog = await this.held();
-    return (await this.partition.reader(backlog.priority).readOne(backlog.first, this.#deadline)).header;
+    return (await this.partition.reader(backlog.priority).readOneToDeliver(backlog.first, this.#deadline)).header;
   }
 
-  async change<T>(edit: (change: Change, backlog: Held, now: number) => T): Promise<T> {
+  async change<T>(edit: (change: Change, backlog: Held, now: number, ops: Op[]) => T): Promise<T> {
     const { queue, ledger } = this.partition;
-    return ledger.change(this.#deadline, async (change) => {
+    return ledger.change(this.#deadline, async (change, ops) => {
       const now = await queue.now(this.#deadline);
-      return edit(change, this.#find(change.ledger, now), now);
+      return edit(change, this.#find(change.ledger, now), now, ops);
     });
   }
 

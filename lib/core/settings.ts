@@ -104,7 +104,7 @@ export function withChanges(stored: Settings, input: unknown): Settings {
 }
 
 /** The names of the settings that differ. Values are left out, since a target's headers may be secret. */
-export function differences(a: Settings, b: Settings): string[] {
+export function differences(a: Settings, b: Settings): (keyof Settings)[] {
   const names = Object.keys({ ...a, ...b }) as (keyof Settings)[];
   return names.filter((name) => !isDeepStrictEqual(a[name], b[name]));
 }

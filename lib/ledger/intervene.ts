@@ -1,3 +1,4 @@
+import type { Removal } from '../storage/removals.ts';
 import { backlogName, type Change, frontierOf, type GroupBacklog, isSolo } from './ledger.ts';
 import { dropFinished, pass, setSuspects, startOver } from './settle.ts';
 
@@ -38,25 +39,35 @@ export function extend(change: Change, backlog: GroupBacklog, deadline: number):
   change.changed = true;
 }
 
-/** Drops every message before `ends` that is not leased, and gives their number. Leases stay, or a group could get two. */
-export function purge(change: Change, ends: number[]): number {
+/**
+ * Drops the messages before `ends` that are not leased, from at most `limit` backlogs, and says which they were. Leases
+ * stay, or a group could get two.
+ */
+export function purge(change: Change, ends: number[], limit = Infinity): { count: number; removals: Removal[] } {
   const { ledger } = change;
-  let purged = 0;
-  ends.forEach((end, priority) => {
-    const frontier = frontierOf(ledger, priority);
-    purged += Math.max(0, end - frontier);
-    ledger.frontiers[priority] = Math.max(end, frontier);
+  const removals: Removal[] = [];
+  let count = 0;
+  ends.forEach((to, priority) => {
+    const from = frontierOf(ledger, priority);
+    if (from >= to) return;
+    removals.push({ priority, from, to });
+    count += to - from;
+    ledger.frontiers[priority] = to;
   });
-  for (const backlog of ledger.backlogs) {
-    purged += Math.max(0, backlog.count - (backlog.lease?.count ?? 0));
-    if (!backlog.lease) continue;
-    [backlog.last, backlog.count] = [backlog.lease.last, backlog.lease.count];
+  ledger.backlogs = ledger.backlogs.filter((backlog) => {
+    const { priority, lease } = backlog;
+    if (!lease && removals.length >= limit) return true;
+    const [from, to] = [lease ? lease.last + 1 : backlog.first, backlog.last + 1];
+    if (from < to) removals.push({ priority, from, to, group: (!isSolo(backlog) && backlog.group) || undefined });
+    count += Math.max(0, backlog.count - (lease?.count ?? 0));
+    if (!lease) return false;
+    [backlog.last, backlog.count] = [lease.last, lease.count];
     setSuspects(backlog, Math.min(backlog.suspects, backlog.count));
     // The group's next message will stretch the backlog over the purged ones, which must not come back with it.
-    const gap = { from: backlog.last + 1, to: frontierOf(ledger, backlog.priority) };
+    const gap = { from, to: frontierOf(ledger, priority) };
     backlog.gap = isSolo(backlog) || gap.from >= gap.to ? undefined : gap;
-  }
-  ledger.backlogs = ledger.backlogs.filter((backlog) => backlog.lease);
-  change.changed = true;
-  return purged;
+    return true;
+  });
+  change.changed ||= removals.length > 0;
+  return { count, removals };
 }

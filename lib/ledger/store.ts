@@ -1,5 +1,5 @@
 import type { Deadline } from '../core/deadline.ts';
-import { BucketlineError } from '../core/errors.ts';
+import { BucketlineError, hasCode } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { PartitionPaths } from '../storage/layout.ts';
@@ -98,13 +98,21 @@ export class LedgerStore {
       return retryOnConflict(what, deadline, () =>
         performance.now() < suspendAt
           ? attempt()
-          : queue.whileSuspended(() => retryOnConflict(what, deadline, attempt)),
+          : queue.whileSuspended('consumers', () => retryOnConflict(what, deadline, attempt)),
       );
     };
     // Changes from one process would only race each other.
     const done = this.#changing.then(run);
     this.#changing = done.catch(() => {});
     return done.then(({ result }) => result);
+  }
+
+  /** Like `change`, but gives nothing where that throws a `CONFLICT`. */
+  tryChange<T>(deadline: Deadline, edit: (change: Change, ops: Op[]) => T | Promise<T>): Promise<T | undefined> {
+    return this.change(deadline, edit).catch((error: unknown) => {
+      if (!hasCode(error, 'CONFLICT')) throw error;
+      return undefined;
+    });
   }
 
   #failurePath(name: string): string {

@@ -19,7 +19,10 @@ export async function connect(options: ConnectOptions = {}): Promise<Line> {
 export async function openConnection(options: ConnectOptions = {}): Promise<Connection> {
   const stores = await openStores(options);
   // A message that ends arrives at its fan-in, and a fan-in that fills enqueues a message, so each needs the other.
-  const queues: QueueRegistry = new QueueRegistry(stores, (...arrival) => coordination.arrive(...arrival));
+  const queues: QueueRegistry = new QueueRegistry(stores, {
+    arrive: (...arrival) => coordination.arrive(...arrival),
+    prepareArrival: (...arrival) => coordination.prepareArrival(...arrival),
+  });
   const coordination = new Coordination(stores, queues);
   return { line: new Line(stores, queues, coordination), stores, queues };
 }

@@ -11,7 +11,7 @@ import type { FanInSummary, RefusedArrival } from '../core/fan-in-types.ts';
 import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
 import { type ListOptions, listOptionsSchema, type StopOptions, stopOptionsSchema } from '../core/options.ts';
-import { parseQueueName, type SettingsInput, withDefaults } from '../core/settings.ts';
+import { parseQueueName, type SettingsInput } from '../core/settings.ts';
 import type { QueueInfo, SweepResult } from '../core/types.ts';
 import { Sweeper, type SweepOptions, sweepOptionsSchema } from '../maintenance/sweep.ts';
 import type { Stores } from '../storage/stores.ts';
@@ -39,11 +39,11 @@ export class Line {
     this.#workers = new WorkerRegistry(stores, queues, this.#sweeper);
   }
 
-  /** Repeating it is harmless. Other settings than the stored ones are a `CONFLICT`. */
+  /** Repeating it is harmless. A setting that is given and differs from the stored one is a `CONFLICT`. */
   async createQueue(name: string, settings: SettingsInput = {}): Promise<Queue> {
     const stores = this.#stores;
 
-    const created = await createQueue(stores, parseQueueName(name), withDefaults(settings), within(stores.timeoutMs));
+    const created = await createQueue(stores, parseQueueName(name), settings, within(stores.timeoutMs));
     return new Queue(name, this.#queues, this.#workers, created);
   }
 

@@ -1,5 +1,7 @@
 import type { ConsumedQueue } from '../consumer/consumer.ts';
-import type { Arrive } from '../consumer/endings.ts';
+
+import type { Arrivals } from '../consumer/endings.ts';
+
 import { Endings } from '../consumer/endings.ts';
 import { onAbort } from '../core/abort.ts';
 import type { Deadline } from '../core/deadline.ts';
@@ -35,23 +37,23 @@ interface Opening {
 /** The queues that one connection has open, by name. All calls for a name share one producer, one cache and so on. */
 export class QueueRegistry {
   readonly #stores: Stores;
-  readonly #arrive: Arrive;
+  readonly #arrivals: Arrivals;
   readonly #cache = new SegmentCache();
   readonly #openings = new Map<string, Opening>();
   #calls = 0;
   #running = 0;
   #onSettled: (() => void) | undefined;
 
-  constructor(stores: Stores, arrive: Arrive) {
+  constructor(stores: Stores, arrivals: Arrivals) {
     this.#stores = stores;
-    this.#arrive = arrive;
+    this.#arrivals = arrivals;
   }
 
   partsOf(queue: QueueMetadata): QueueParts {
     const objects = new Objects(queue);
     const deadLetters = new DeadLetters(queue, objects);
     const partitions = partitionsOf(queue, objects, this.#cache);
-    const endings = new Endings(queue, objects, deadLetters, this.#arrive);
+    const endings = new Endings(queue, objects, deadLetters, this.#arrivals);
     return { queue, objects, deadLetters, partitions, endings, producer: new Producer(queue, partitions, objects) };
   }
 

@@ -212,8 +212,7 @@ export class Queue {
 
   /** Puts a dead letter, or all of them, at the end of the queue. Gives how many. */
   async redrive(id?: string): Promise<number> {
-    const parts = await this.#current();
-    return redrive(parts, parts.partitions, id === undefined ? id : parseId(id));
+    return redrive(await this.#current(), id === undefined ? id : parseId(id));
   }
 
   async discard(id: string): Promise<void> {

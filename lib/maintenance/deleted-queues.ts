@@ -1,9 +1,16 @@
+import type { Deadline } from '../core/deadline.ts';
 import { within } from '../core/deadline.ts';
+import { quote } from '../core/input.ts';
 import { HOUR_MS, MINUTE_MS } from '../core/limits.ts';
-import { queuePaths, queuePrefix } from '../storage/layout.ts';
+import { decodeRecord, encodeRecord } from '../core/record.ts';
+import { decodeLedger } from '../ledger/codec.ts';
+import { DATA, partitionPaths, QUEUES, queuePaths, queuePrefix } from '../storage/layout.ts';
 import { LATE_WRITE_MS, SLOW_WRITE_MS } from '../storage/objects.ts';
 import type { QueueRecord } from '../storage/queue-metadata.ts';
 import type { Stores } from '../storage/stores.ts';
+import type { Op, ZooKeeper } from '../zookeeper/index.ts';
+import type { Versioned } from '../zookeeper/records.ts';
+import { readRecord, retryOnConflict } from '../zookeeper/records.ts';
 
 const REMOVAL_MS = 10 * MINUTE_MS;
 /** Long enough for any write that began before the deletion to have landed. */
@@ -24,15 +31,50 @@ export async function sweepTombstone(stores: Stores, record: QueueRecord, signal
 }
 
 /** The objects go first, so that a tombstone with no children has none left either. */
-export async function clearQueue(
-  { zookeeper, s3 }: Stores,
-  { id, name }: QueueRecord,
-  signal?: AbortSignal,
-): Promise<number> {
+export async function clearQueue(stores: Stores, { id, name }: QueueRecord, signal?: AbortSignal): Promise<number> {
+  const { zookeeper, s3, timeoutMs } = stores;
+  await freeName(stores, name, within(timeoutMs, signal));
   const deleted = await s3.deletePrefix(queuePrefix(name, id), { signal });
   const path = queuePaths(id).record;
   const deadline = within(REMOVAL_MS, signal);
   for (const child of (await zookeeper.children(path, deadline)) ?? [])
     await zookeeper.remove(`${path}/${child}`, deadline);
   return deleted;
+}
+
+/** The highest fencing token of any deleted queue. A new queue goes on from it, so tokens under one name only rise. */
+export async function readTokenFloor(zookeeper: ZooKeeper, deadline: Deadline): Promise<Versioned<number>> {
+  const node = await zookeeper.get(DATA, deadline);
+  const value = node?.data.length ? decodeRecord<{ token: number }>(node.data, `The znode ${DATA}`).token : 0;
+  return { value, version: node?.stat.version ?? 0 };
+}
+
+/** If a name still points at a deleted queue, raises the token floor past that queue's tokens and frees the name. */
+export async function freeName({ zookeeper }: Stores, name: string, deadline: Deadline): Promise<void> {
+  const path = `${QUEUES}/${name}`;
+  await retryOnConflict(`free the name ${quote(name)}`, deadline, async () => {
+    // The floor is read first. Its version then shows that nobody has freed the name and used it again meanwhile.
+    const floor = await readTokenFloor(zookeeper, deadline);
+    const pointer = await readRecord<{ id: string }>(zookeeper, path, deadline);
+    const paths = pointer && queuePaths(pointer.value.id);
+    const record = paths && (await readRecord<QueueRecord>(zookeeper, paths.record, deadline))?.value;
+    if (!paths || record?.deletedAt === undefined) return true;
+
+    const tokenOf = async (partition: number): Promise<number> => {
+      const node = await zookeeper.get(partitionPaths(paths, partition).ledger, deadline);
+      try {
+        return node ? decodeLedger(node.data, 'A ledger').token : 0;
+      } catch {
+        // A damaged queue must still be deletable.
+        return 0;
+      }
+    };
+    const tokens = await Promise.all(Array.from({ length: record.settings.partitions }, (_, index) => tokenOf(index)));
+    const data = encodeRecord({ token: Math.max(floor.value, ...tokens) });
+    const ops: Op[] = [
+      { op: 'set', path: DATA, version: floor.version, data },
+      { op: 'delete', path },
+    ];
+    return (await zookeeper.commit(ops, deadline)).outcome === 'committed' || undefined;
+  });
 }

@@ -5,6 +5,7 @@ import type { Entry } from '../storage/entry.ts';
 import { objectKey } from '../storage/layout.ts';
 import type { Log } from '../storage/log.ts';
 import { readEntries, readIndex } from '../storage/log-index.ts';
+import { expireRemovals } from '../storage/removals.ts';
 import type { Pass } from './duty.ts';
 
 /** An open bucket with this many entries is worth folding without waiting for it to fill. */
@@ -27,6 +28,7 @@ export async function applyRetention({ queue, partitions, count, signal }: Pass)
       count('deletedBuckets', await raiseWatermark(log, signal));
       count('deletedObjects', await cleanLog(log, signal));
     }
+    await expireRemovals(partition, queue.deadline(signal));
   }
 }
 
@@ -67,7 +69,7 @@ async function raiseWatermark(log: Log, signal?: AbortSignal): Promise<number> {
     const { first, unfolded, unfoldedEntries, buckets } = head.value;
     const { sealed, finishedAt = Infinity } = (await log.bucket(first, deadline))?.value ?? {};
     const now = (await queue.stores.zookeeper.clock(deadline)).latest();
-    if (!sealed || finishedAt + settings.retainMs > now) return raised;
+    if (!sealed || Math.max(finishedAt + settings.retainMs, queue.suspendedUntil('retention')) > now) return raised;
     const unfolding =
       unfolded === first ? { unfolded: sealed.next, unfoldedEntries: unfoldedEntries - sealed.entries } : {};
     const ops = log.changeHead(head, { first: sealed.next, buckets: buckets - 1, ...unfolding });

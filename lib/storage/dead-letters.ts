@@ -73,7 +73,7 @@ export class DeadLetters {
   async message({ entry, name }: NamedLetter, deadline: Deadline): Promise<StoredMessage> {
     const key = objectKey(this.#queue, entry.segment);
     const [message] = (await readEntry(entry, this.#queue.stores.s3, key, deadline)) as [StoredMessage];
-    return { ...message, header: { ...message.header, id: idOf(name) } };
+    return message.header.lost ? { ...message, header: { ...message.header, id: idOf(name) } } : message;
   }
 
   /** Copies a message out of its bucket. Its ops go in the transaction that takes it off the ledger. */

@@ -1,8 +1,18 @@
 import type { Deadline } from '../core/deadline.ts';
 import type { Settings } from '../core/settings.ts';
 import type { S3Store } from '../s3/index.ts';
-import { groupKey } from './layout.ts';
-import { decodeSegment, lostMessage, messageId, objectsOf, type Segment, type StoredMessage } from './segment.ts';
+import { groupKey, objectKey } from './layout.ts';
+import type { QueueMetadata } from './queue-metadata.ts';
+import {
+  decodeSegment,
+  isIntact,
+  lostMessage,
+  messageId,
+  objectsOf,
+  portable,
+  type Segment,
+  type StoredMessage,
+} from './segment.ts';
 
 /** Up to this many messages, an entry names their groups, and a worker can choose among them without S3. */
 const LISTED_GROUPS = 32;
@@ -21,8 +31,12 @@ export interface Entry {
   masked?: number[];
   /** A key for each message that counts, or one for them all. */
   groups?: string[];
-  /** The large bodies that it owns. */
+  /** The objects that it owns: its messages' large bodies, and those of timers that could not be read. */
   objects?: string[];
+  /** Some of its messages have had an earlier place in the log. */
+  again?: true;
+  /** If it has retries, when the oldest of them first joined the log. */
+  joinedAt?: number;
 }
 
 export function isInline(segment: Segment, { inlineBytes }: Settings): boolean {
@@ -31,7 +45,9 @@ export function isInline(segment: Segment, { inlineBytes }: Settings): boolean {
 
 export function entryFor(segment: Segment, masked: number[], at: number, settings: Settings): Entry {
   const messages = unmasked(segment.messages, masked);
-  const objects = objectsOf(messages);
+  const objects = [...objectsOf(messages), ...(segment.owns ?? [])];
+  const again = messages.filter(({ header }) => header.again);
+  const joinedAt = Math.min(...again.map(({ header }) => header.joinedAt ?? Infinity));
   return {
     segment: segment.id,
     count: messages.length,
@@ -41,6 +57,8 @@ export function entryFor(segment: Segment, masked: number[], at: number, setting
     masked: masked.length > 0 ? masked : undefined,
     groups: settings.ordering === 'group' ? groupsOf(messages) : undefined,
     objects: objects.length > 0 ? objects : undefined,
+    again: again.length > 0 || undefined,
+    joinedAt: joinedAt === Infinity ? undefined : joinedAt,
   };
 }
 
@@ -86,4 +104,17 @@ function groupsOf(messages: StoredMessage[]): string[] | undefined {
   if (groups.length < messages.length) return undefined;
   if (groups.every((group) => group === groups[0])) return groups.slice(0, 1).map(groupKey);
   return groups.length <= LISTED_GROUPS ? groups.map(groupKey) : undefined;
+}
+
+/** A message that could not be read as it fell due, from its timer's segment if that has been restored since. */
+export async function fromOrigin(
+  queue: QueueMetadata,
+  message: StoredMessage,
+  deadline: Deadline,
+): Promise<StoredMessage> {
+  const { origin, at } = message.header;
+  if (!origin) return message;
+  const entry = { segment: origin.segment, count: origin.index + 1, bytes: 0, at };
+  const found = (await readEntry(entry, queue.stores.s3, objectKey(queue, origin.segment), deadline))[origin.index];
+  return found && isIntact(found) ? portable(found, { due: undefined }) : message;
 }

@@ -22,6 +22,7 @@ export interface PartitionPaths {
   logs: string;
   timers: string;
   idle: string;
+  removed: string;
 }
 
 export function queuePaths(id: string): QueuePaths {
@@ -46,6 +47,7 @@ export function partitionPaths(queue: QueuePaths, partition: number): PartitionP
     logs: `${root}/log`,
     timers: `${root}/timers`,
     idle: `${root}/idle`,
+    removed: `${root}/removed`,
   };
 }
 

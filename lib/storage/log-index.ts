@@ -64,15 +64,16 @@ export class LogIndex {
     return loaded;
   }
 
-  /** When the message at an offset joined the log, or in a folded bucket a little earlier. It never asks S3. */
+  /** When the message at an offset first joined the log, or a little earlier. It never asks S3. */
   async timeOf(offset: number, deadline: Deadline): Promise<number | undefined> {
     const known = this.known(offset)?.entry;
-    if (known) return known.at;
+    if (known) return known.joinedAt ?? known.at;
     const name = await this.#bucketOf(offset, deadline);
     if (name === undefined) return undefined;
     const folded = (await this.#log.bucket(name, deadline))?.value.folded;
     if (folded) return folded.times.findLast(([start]) => start <= offset)?.[1] ?? bucketStart(name);
-    return (await this.find(offset, deadline)).entry?.at;
+    const { entry } = await this.find(offset, deadline);
+    return entry?.joinedAt ?? entry?.at;
   }
 
   async #load(offset: number, deadline: Deadline): Promise<Span> {

@@ -1,6 +1,6 @@
 import type { Deadline } from '../core/deadline.ts';
 import { bucketStart } from './bucket.ts';
-import { fetchSegment } from './entry.ts';
+import { fetchSegment, fromOrigin } from './entry.ts';
 import type { Log } from './log.ts';
 import { LogIndex, type Span } from './log-index.ts';
 import { isIntact, lostMessage, messageId, type StoredMessage } from './segment.ts';
@@ -81,7 +81,13 @@ export class LogReader {
     const messages = await this.read(offsets, deadline);
     const damaged = offsets.filter((_, index) => !isIntact(messages[index] as StoredMessage));
     for (const offset of damaged) this.#cache.delete(this.index.known(offset)?.entry?.segment ?? '');
-    return damaged.length === 0 ? messages : this.read(offsets, deadline);
+    if (damaged.length === 0) return messages;
+    const again = await this.read(offsets, deadline);
+    return Promise.all(again.map((message) => fromOrigin(this.log.queue, message, deadline)));
+  }
+
+  async readOneToDeliver(offset: number, deadline: Deadline): Promise<StoredMessage> {
+    return (await this.readToDeliver([offset], deadline))[0] as StoredMessage;
   }
 
   /** Frees the segments that end before an offset. They were mostly added in order, and a straggler goes later. */

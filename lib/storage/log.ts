@@ -75,6 +75,14 @@ export class Log {
     return { op: 'set', path: `${this.path}/${name}`, version, data: encodeRecord({ ...value, ...changes }) };
   }
 
+  /** The offset of the oldest message that is kept. */
+  async firstRetained(deadline: Deadline): Promise<number> {
+    for (;;) {
+      const bucket = await this.bucket((await this.head(deadline)).value.first, deadline);
+      if (bucket) return bucket.value.offset;
+    }
+  }
+
   /** A watch fires on the next append or seal. */
   async tail(options: ReadOptions): Promise<Tail> {
     for (let head = this.#head, tried = ''; ; head = undefined) {

@@ -146,21 +146,23 @@ export class Objects {
     return (await Promise.all(intents)).flat();
   }
 
-  /** A message for a second place. Its large body, if it has one, is copied under a new intent. */
+  /** A message for a second place. Its large body is copied under a new intent, or else the result is not intact. */
   async duplicate(message: StoredMessage, signal?: AbortSignal): Promise<StoredMessage> {
     const { header } = message;
     if (header.object === undefined) return message;
-    const { s3 } = this.#queue.stores;
+    const queue = this.#queue;
+    const { s3 } = queue.stores;
     const object = newId();
-    await this.announce([object], QUICK_WRITE_MS, this.#queue.deadline(signal));
-    // A source that is gone leaves the copy missing too, which whoever reads it is told.
-    await s3.copy(
-      objectKey(this.#queue, header.object),
-      objectKey(this.#queue, object),
-      within(COPY_TIMEOUT_MS, signal),
-    );
-    const etag = header.etag && (await s3.head(objectKey(this.#queue, object), this.#queue.deadline(signal)))?.etag;
-    return { ...message, header: { ...header, object, etag } };
+    const [from, to] = [objectKey(queue, header.object), objectKey(queue, object)];
+    await this.announce([object], QUICK_WRITE_MS, queue.deadline(signal));
+    const etagOf = async (key: string): Promise<string | undefined> =>
+      (await s3.head(key, queue.deadline(signal)))?.etag;
+    // A copy may get another ETag, which vouches for it only if the source still has its own.
+    const intact =
+      (await s3.copy(from, to, within(COPY_TIMEOUT_MS, signal))) &&
+      (!header.etag || (await etagOf(from)) === header.etag);
+    const etag = header.etag && intact ? await etagOf(to) : header.etag;
+    return { ...message, header: { ...header, object, etag }, intact };
   }
 
   /** One sweep serves all the callers that find the quota full, since it reads every intent. */

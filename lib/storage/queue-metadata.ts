@@ -20,11 +20,14 @@ export interface QueueRecord {
   createdAt: number;
   settings: Settings;
   paused: boolean;
-  /** For each call that has asked the consumers to stand back, until when. */
-  suspensions?: Record<string, number>;
+  /** What operators' calls have suspended while they run, and until when. */
+  suspensions?: { id: string; of: Suspendable; until: number }[];
   /** Makes the record a tombstone, which lets the sweeper delete what the queue stored. */
   deletedAt?: number;
 }
+
+/** With `consumers` suspended, nothing is handed out and no retry leaves a ledger. With `retention`, no bucket expires. */
+export type Suspendable = 'consumers' | 'retention';
 
 /** Written with every change to a queue's record, so that one watch covers all queues. */
 export const TOUCH_CATALOG: Op = { op: 'set', path: QUEUES };
@@ -125,9 +128,14 @@ export class QueueMetadata {
     throw new BucketlineError('CORRUPT_PAYLOAD', `Queue ${quote(this.name)} has lost the znode ${path}.`);
   }
 
+  /** Refuses a transaction if the record has been written since it had `version`. */
+  unchanged(version = this.version): Op {
+    return { op: 'check', path: this.paths.record, version };
+  }
+
   /** Commits once, provided that the settings are still those of `version`. If not, it reloads them and is refused. */
   async commit(ops: Op[], options: CommitOptions, version = this.version): Promise<Settled> {
-    const guard: Op = { op: 'check', path: this.paths.record, version };
+    const guard = this.unchanged(version);
     const commit = await this.stores.markers.commit([...ops, guard], options);
     // A deleted queue refuses whichever op comes first, so any missing node is a reason to look.
     if (commit.outcome === 'refused' && (commit.op === guard || commit.reason === 'no-node')) {
@@ -141,21 +149,22 @@ export class QueueMetadata {
     await this.update((record) => record, deadline, []);
   }
 
-  /** Until this time nothing is handed out, and no retry leaves a ledger. */
-  get suspendedUntil(): number {
-    const { suspensions } = this.record;
-    return suspensions ? Math.max(0, ...Object.values(suspensions)) : 0;
+  suspendedUntil(what: Suspendable): number {
+    return (
+      this.record.suspensions?.reduce((last, { of, until }) => (of === what ? Math.max(last, until) : last), 0) ?? 0
+    );
   }
 
-  /** Runs `work` with the consumers standing back. If this process dies, they go on after one call's timeout. */
-  async whileSuspended<T>(work: () => Promise<T>): Promise<T> {
+  /** Suspends something while `work` runs. If this process dies, the suspension ends after one call's timeout. */
+  async whileSuspended<T>(of: Suspendable, work: () => Promise<T>): Promise<T> {
     const id = newId();
     const { timeoutMs } = this.stores;
     const suspendFor = (ms: number): Promise<void> => {
       const change = (record: QueueRecord): QueueRecord => {
         const now = this.clock.latest();
-        const live = Object.entries({ ...record.suspensions, [id]: now + ms }).filter(([, until]) => until > now);
-        return { ...record, suspensions: live.length > 0 ? Object.fromEntries(live) : undefined };
+        const others = record.suspensions?.filter((other) => other.id !== id) ?? [];
+        const live = [...others, { id, of, until: now + ms }].filter(({ until }) => until > now);
+        return { ...record, suspensions: live.length > 0 ? live : undefined };
       };
       return this.update(change, this.deadline(), []);
     };

@@ -121,7 +121,7 @@ export class TimerWriter implements SegmentWriter {
 
     const summary = await timers.summary(deadline);
     timers.requireRoom(summary.value);
-    this.#summary = withTimer(summary.value, due, entry.count);
+    this.#summary = withTimer(summary.value, due, entry, this.#segment.messages.at(-1)?.header.failure?.error);
     const at = { due, arrival: summary.value.arrivals, index: 0 };
     return [
       ...timers.changeSummary(summary, this.#summary),

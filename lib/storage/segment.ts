@@ -25,8 +25,13 @@ export interface MessageHeader {
   attempts?: number;
   /** Why its last attempt failed, if it has left the log for the timers or the dead letters. */
   failure?: FailureText;
-  /** The log has held this message before, so a replay passes over it. */
+  /** When a retry that has left the log for the timers first joined the log. */
+  joinedAt?: number;
+  /** It has had an earlier place in the log: it is a retry, a redrive or the copy that a replay made. */
   again?: true;
+  replayed?: true;
+  /** Where a message was when it could not be read as it fell due: its timer's segment, and its place in that. */
+  origin?: { segment: string; index: number };
   /** It stands in for a message whose segment could not be read. */
   lost?: true;
 }
@@ -44,11 +49,13 @@ export interface Segment {
   id: string;
   messages: StoredMessage[];
   bytes: Buffer;
+  /** Objects that its entry is to own, beside its messages' large bodies. */
+  owns?: string[];
 }
 
 const LENGTH_BYTES = 4;
 /** More than the fields of a header come to, apart from those that hold users' text. */
-const HEADER_BYTES = 280;
+const HEADER_BYTES = 380;
 export const NO_BYTES: Buffer = Buffer.alloc(0);
 
 /** The length of the header, the header as a record, and then the bodies end to end. */
@@ -80,8 +87,9 @@ export function isIntact(message: StoredMessage): boolean {
   return message.intact;
 }
 
-export function corruption({ id, lost }: MessageHeader): BucketlineError {
-  const cause = lost ? 'its segment is missing from S3 or damaged' : 'its body does not match its checksum';
+export function corruption({ id, lost, object }: MessageHeader): BucketlineError {
+  const what = lost ? 'segment' : object && 'body';
+  const cause = what ? `its ${what} is missing from S3 or damaged` : 'its body does not match its checksum';
   return new BucketlineError('CORRUPT_PAYLOAD', `Message ${id} cannot be read: ${cause}.`);
 }
 
@@ -98,6 +106,11 @@ export function portable(message: StoredMessage, changes: Partial<MessageHeader>
   const { header, body } = message;
   const size = header.object === undefined ? body.length : header.size;
   return { header: { ...header, ...changes, size }, body };
+}
+
+/** A message that is to join the log again with nothing held against it. */
+export function afresh(message: StoredMessage, changes: Partial<MessageHeader> = {}): StoredMessage {
+  return portable(message, { attempts: undefined, failure: undefined, joinedAt: undefined, again: true, ...changes });
 }
 
 /** The ids of the large bodies among some messages. */

@@ -4,12 +4,13 @@ import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict, type Versioned } from '../zookeeper/records.ts';
 import { newId } from './layout.ts';
 import type { Log } from './log.ts';
-import { countThatFit, encodeSegment, portable } from './segment.ts';
+import { countThatFit, encodeSegment, isIntact } from './segment.ts';
 import { BucketWriter, publish } from './segment-writer.ts';
+import type { Timer } from './timers.ts';
 import {
   compareDue,
   hasDue,
-  ownedObjects,
+  movedMessage,
   remainder,
   type Summary,
   spentObjects,
@@ -18,7 +19,6 @@ import {
   without,
 } from './timers.ts';
 
-const TIMERS_PER_COMMIT = 100;
 const TIMERS_PER_MOVE = 100;
 /** A writer starts no further move after this long, so that a large backlog of timers does not hold up its caller. */
 const CATCH_UP_MS = 1000;
@@ -103,7 +103,11 @@ async function moveSome(log: Log, before: Versioned<Summary>, now: number, deadl
   const rests = loaded.map((timer) => ({ timer, rest: timer.delayed.filter((delayed) => !moving.has(delayed)) }));
   const touched = rests.filter(({ timer, rest }) => rest.length < timer.delayed.length);
   const emptied = touched.filter(({ rest }) => rest.length === 0);
-  const spent = emptied.flatMap(({ timer }) => spentObjects(timer));
+  // An operator may yet restore a segment that cannot be read, so the log keeps that and what it refers to.
+  const damaged = emptied.filter(({ timer }) => timer.delayed.some(({ message }) => !isIntact(message)));
+  const owns = damaged.flatMap(({ timer }) => spentObjects(timer));
+  const spent = emptied.flatMap((each) => (damaged.includes(each) ? [] : spentObjects(each.timer)));
+  const taken = touched.map(({ timer, rest }): [Timer, number] => [timer, timer.delayed.length - rest.length]);
   const restDue = Math.min(unreadDue, ...rests.map(({ rest }) => rest[0]?.due ?? Infinity));
 
   let outdated = false;
@@ -119,7 +123,7 @@ async function moveSome(log: Log, before: Versioned<Summary>, now: number, deadl
     return [
       // An outdated move gives the summary's old version, so that ZooKeeper refuses it.
       ...timers.changeSummary(outdated ? before : summary, {
-        ...without(summary.value, emptied.length, due.length),
+        ...without(summary.value, taken, true),
         nextDue,
       }),
       ...touched.map(({ timer }): Op => ({ op: 'delete', path: timer.path })),
@@ -127,8 +131,7 @@ async function moveSome(log: Log, before: Versioned<Summary>, now: number, deadl
       ...spent.map((id) => timers.objects.disown(id)),
     ];
   };
-  const messages = due.map(({ message }) => portable(message, { due: undefined }));
-  const writer = new BucketWriter(log, encodeSegment(newId(), messages));
+  const writer = new BucketWriter(log, { ...encodeSegment(newId(), due.map(movedMessage)), owns });
   return retryOnConflict('move delayed messages', deadline, async () => {
     if ((await publish(writer, ops, deadline)) === 'committed') return spent;
     return outdated ? [] : undefined;
@@ -166,44 +169,4 @@ function followArrivals(
 
 function finite(time: number): number | null {
   return time === Infinity ? null : time;
-}
-
-/** Removes the delayed messages that are there now, and gives their number. */
-export async function purgeTimers(log: Log): Promise<number> {
-  const { queue, timers } = log;
-  const { arrivals } = (await timers.summary(queue.deadline())).value;
-  let purged = 0;
-  // `kept` counts the timers that came during the purge, which each listing has to look past.
-  for (let kept = 0, more = true; more; ) {
-    const deadline = queue.deadline();
-    more = await retryOnConflict('purge delayed messages', deadline, async () => {
-      const names = await timers.first(kept + TIMERS_PER_COMMIT, deadline);
-      const old = names.filter(({ arrival }) => arrival < arrivals).slice(0, TIMERS_PER_COMMIT);
-      const exhausted = names.length < kept + TIMERS_PER_COMMIT;
-      kept = names.filter(({ arrival }) => arrival >= arrivals).length;
-      if (old.length === 0) return !exhausted;
-      const doomed = await timers.read(old, deadline);
-      if (!doomed) return undefined;
-      // One timer may own a thousand objects, which is as many as one transaction should take.
-      const owner = doomed.findIndex(({ entry }) => entry.objects);
-      if (owner !== -1) doomed.length = owner + 1;
-
-      const objects = doomed.flatMap(ownedObjects);
-      const messages = doomed.reduce((sum, { waiting }) => sum + waiting, 0);
-      const summary = await timers.summary(deadline);
-      const commit = await queue.commit(
-        [
-          ...doomed.map(({ path, version }): Op => ({ op: 'delete', path, version })),
-          ...objects.map((id) => timers.objects.disown(id)),
-          ...timers.changeSummary(summary, without(summary.value, doomed.length, messages)),
-        ],
-        deadline,
-      );
-      if (commit.outcome === 'refused') return undefined;
-      purged += messages;
-      await timers.objects.tidy(objects);
-      return true;
-    });
-  }
-  return purged;
 }

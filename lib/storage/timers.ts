@@ -10,11 +10,12 @@ import { objectKey, padded } from './layout.ts';
 import type { Objects } from './objects.ts';
 import type { QueueMetadata } from './queue-metadata.ts';
 import type { StoredMessage } from './segment.ts';
-import { objectsOf } from './segment.ts';
+import { isIntact, objectsOf, portable } from './segment.ts';
 
 const BYTES_PER_LOAD = 16 * 1024 * 1024;
 const TIMERS_PER_FOLDER = 2000;
 const RECENT_ARRIVALS = 8;
+const AGE_SPANS = 32;
 
 /** Changed by compare-and-set with every timer, so workers watch it alone and `stats` reads it alone. */
 export interface Summary {
@@ -28,8 +29,22 @@ export interface Summary {
   nextDue: number | null;
   /** The last few timers to arrive, so that a mover can tell whether they belong before what it is moving. */
   recent?: [arrival: number, due: number][];
+  retries?: Retries;
+  /** How many retries have gone back to the log, where they are not new messages. */
+  returned?: number;
 }
 
+/** The retries of a `none` queue that wait among the timers. */
+export interface Retries {
+  messages: number;
+  /** The error of the last to arrive. */
+  error: string;
+  /** How many timers have their `joinedAt` in each span of `stepMs`, by the span's start. */
+  ages: Record<string, number>;
+  stepMs: number;
+}
+
+const NO_RETRIES: Retries = { messages: 0, error: '', ages: {}, stepMs: 1000 };
 const EMPTY: Summary = { timers: 0, messages: 0, arrivals: 0, moves: 0, nextDue: null };
 
 /** A place in the order in which delayed messages join the log. `index` is the place in the segment. */
@@ -52,6 +67,7 @@ export interface Timer {
 
 export interface Delayed extends Due {
   message: StoredMessage;
+  segment: string;
 }
 
 interface FoundTimer extends TimerName, Timer {
@@ -71,8 +87,8 @@ export function hasDue({ nextDue }: Summary, time: number): boolean {
   return nextDue !== null && nextDue <= time;
 }
 
-/** The summary once a timer has been added, whose first message is `due`. */
-export function withTimer(summary: Summary, due: number, messages: number): Summary {
+/** The summary once a timer has been added, whose first message is `due`. Only a timer of retries has an `error`. */
+export function withTimer(summary: Summary, due: number, { count: messages, joinedAt }: Entry, error = ''): Summary {
   const { arrivals, nextDue, recent = [] } = summary;
   return {
     ...summary,
@@ -81,19 +97,45 @@ export function withTimer(summary: Summary, due: number, messages: number): Summ
     arrivals: arrivals + 1,
     nextDue: Math.min(nextDue ?? due, due),
     recent: [...recent.slice(1 - RECENT_ARRIVALS), [arrivals, due]],
+    retries:
+      joinedAt === undefined
+        ? summary.retries
+        : tally({ ...NO_RETRIES, ...summary.retries, error }, joinedAt, 1, messages),
   };
 }
 
-/** The summary once some timers and messages have been taken away. */
-export function without(summary: Summary, timers: number, messages: number): Summary {
-  const left = summary.timers - timers;
-  return {
-    ...summary,
-    timers: left,
-    messages: summary.messages - messages,
-    moves: summary.moves + 1,
-    nextDue: left === 0 ? null : summary.nextDue,
-  };
+/** The summary once so many messages have been taken out of each of some timers, `toLog` or elsewhere. */
+export function without(summary: Summary, taken: [timer: Timer, count: number][], toLog: boolean): Summary {
+  const left = { ...summary, moves: summary.moves + 1 };
+  for (const [{ entry, waiting }, count] of taken) {
+    const emptied = Number(count === waiting);
+    left.timers -= emptied;
+    left.messages -= count;
+    if (entry.joinedAt === undefined || !left.retries) continue;
+    left.retries = tally(left.retries, entry.joinedAt, -emptied, -count);
+    if (toLog) left.returned = (left.returned ?? 0) + count;
+  }
+  return { ...left, nextDue: left.timers === 0 ? null : left.nextDue };
+}
+
+/** When the oldest retry first joined the log, or a little earlier. */
+export function oldestRetryAt({ retries }: Summary): number {
+  return Math.min(...Object.keys(retries?.ages ?? {}).map(Number));
+}
+
+/** Adds timers and messages, or takes them away. The spans double in length whenever there are too many. */
+function tally(retries: Retries, joinedAt: number, timers: number, messages: number): Retries | undefined {
+  if (retries.messages + messages === 0) return undefined;
+  for (let { stepMs } = retries; ; stepMs *= 2) {
+    const ages: Retries['ages'] = {};
+    for (const [time, count] of [...Object.entries(retries.ages), [joinedAt, timers] as const]) {
+      const start = Math.floor(Number(time) / stepMs) * stepMs;
+      ages[start] = (ages[start] ?? 0) + count;
+      if (ages[start] === 0) delete ages[start];
+    }
+    if (Object.keys(ages).length <= AGE_SPANS)
+      return { ...retries, messages: retries.messages + messages, ages, stepMs };
+  }
 }
 
 /** The delayed messages of one log: a znode for each segment, in folders by the day and minute that it is due. */
@@ -209,7 +251,13 @@ export class Timers {
       const messages = await readEntry(timer.entry, queue.stores.s3, objectKey(queue, timer.entry.segment), deadline);
       const all = placesIn(timer.entry).map((index, nth) => {
         const message = messages[nth] as StoredMessage;
-        return { message, due: message.header.due ?? timer.due, arrival: timer.arrival, index };
+        return {
+          message,
+          due: message.header.due ?? timer.due,
+          arrival: timer.arrival,
+          index,
+          segment: timer.entry.segment,
+        };
       });
       return { ...timer, delayed: all.sort(compareDue).slice(-timer.waiting) };
     };
@@ -247,6 +295,11 @@ export class Timers {
 function parseName(folder: string, name: string): TimerName {
   const [due = 0, arrival = 0, index = 0] = name.split('-').map(Number);
   return { path: `${folder}/${name}`, due, arrival, index };
+}
+
+/** A delayed message as it joins the log. If it cannot be read, it says where it was. */
+export function movedMessage({ message, segment, index }: Delayed): StoredMessage {
+  return portable(message, { due: undefined, origin: isIntact(message) ? undefined : { segment, index } });
 }
 
 /** The timer that holds only the messages in `rest`. The large bodies of the others go with their messages. */

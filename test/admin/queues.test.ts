@@ -2,6 +2,7 @@ import { expect, test } from 'vitest';
 import { connect } from '../../lib/index.ts';
 import { testLine, until } from '../harness/line.ts';
 import {
+  batchOf,
   codeOf,
   DAY,
   drained,
@@ -22,7 +23,7 @@ test('of connections that create a queue at once, one makes it, and other settin
   const lines = [first, ...(await Promise.all(numbers(3).map(() => testLine({ root: first.root }))))];
   const queues = await Promise.all(lines.map((line) => line.createQueue('q', { maxAttempts: 3 })));
   expect(queues.filter(({ created }) => created)).toHaveLength(1);
-  await expect(first.createQueue('q')).rejects.toMatchObject({
+  await expect(first.createQueue('q', { maxAttempts: 4 })).rejects.toMatchObject({
     code: 'CONFLICT',
     message: expect.stringContaining('maxAttempts'),
   });
@@ -142,4 +143,35 @@ test('a watcher hears of each change to the queues, also of one during an outage
     await until(() => calls > before);
   }
   expect(calls).toBeGreaterThanOrEqual(5);
+});
+
+test('fencing tokens go on rising when a queue is deleted and created again, even if the deletion was cut short', async () => {
+  const { zk, through, other } = await proxied({ ordering: 'none', partitions: 2 });
+  let highest = 0;
+  const use = async () => {
+    const queue = await other.createQueue('q');
+    await queue.enqueueBatch(batchOf(numbers(20)));
+    const tokens = [];
+    await queue.drain(({ fencingToken }) => tokens.push(fencingToken));
+    expect(Math.min(...tokens)).toBeGreaterThan(highest);
+    highest = Math.max(...tokens);
+  };
+  await use();
+  await other.deleteQueue('q');
+  await use();
+  void zk.loseReply(({ ops }) => ops.some(({ path }) => path.endsWith('/queues')), { thenDown: true });
+  await codeOf((await through({ timeoutMs: 1000 })).deleteQueue('q'));
+  expect(await other.listQueues()).toEqual([]);
+  await use();
+});
+
+test('createQueue compares only the settings that it names', async () => {
+  const { line, queue } = await plain({ ordering: 'group' });
+  await queue.update({ maxRetryDelayMs: 30_000, handlerTimeoutMs: 1000 });
+  for (const same of [{}, { ordering: 'group' }, { maxRetryDelayMs: 30_000, maxAttempts: undefined }]) {
+    expect((await line.createQueue('q', same)).created).toBe(false);
+  }
+  for (const other of [{ ordering: 'strict' }, { maxRetryDelayMs: 300_000 }, { handlerTimeoutMs: null }]) {
+    expect(await codeOf(line.createQueue('q', other))).toBe('CONFLICT');
+  }
 });

@@ -64,6 +64,7 @@ function play(policy: Policy, script: Step[]) {
       left -= claims.length;
       for (const { priority, offset } of loads) loaded.add(`${priority}.${offset}`);
       // Only isolated suspects may be left waiting beside a free slot, and only for other suspects.
+      const hasSuspects = [...heads, ...model.open.filter((job) => !job.diedAmong)].some((job) => job.suspect);
       const waiting = model.runnable(now).filter(({ diedAmong }) => diedAmong === 0 || !hasSuspects);
       if (loads.length === 0 && left > 0) return deepStrictEqual(waiting, []);
     }
@@ -112,7 +113,7 @@ function play(policy: Policy, script: Step[]) {
     if (kind === 'settle') report(a, b, c);
     if (kind === 'die') end(`w${a % 2}`);
     if (kind === 'forget') loaded.clear();
-    if (kind === 'purge') equal(purge(change, ends()), model.purge());
+    if (kind === 'purge') equal(purge(change, ends()).count, model.purge());
     if (kind === 'tick') {
       now += a;
       end();

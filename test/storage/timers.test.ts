@@ -109,7 +109,7 @@ test('a large body outlives the bucket of a message that shared its timer', asyn
   expect(await drained(queue, first)).toEqual(['b', 'c']);
 });
 
-test('the large bodies of a timer whose segment is lost go when it does, and those of other timers stay', async () => {
+test('the large bodies of a timer whose segment is lost go when its bucket does, and those of other timers stay', async () => {
   const { line, queue, travelTo } = await proxied();
   const { s3: payloads } = line.stores;
   await queue.enqueueBatch(batchOf([large('a'), large('b')], { delayMs: HOUR }));
@@ -118,8 +118,12 @@ test('the large bodies of a timer whose segment is lost go when it does, and tho
   await queue.enqueue(large('c'), { delayMs: HOUR });
   await travelTo(Date.now() + 2 * HOUR);
   await line.sweep();
-  expect((await objectKeys(line)).filter((key) => doomed.includes(key))).toEqual([]);
   expect((await (await queue.peek()).at(-1).bytes()).equals(large('c'))).toBe(true);
+  const left = async () => (await objectKeys(line)).filter((key) => doomed.includes(key));
+  expect(await left()).toHaveLength(2);
+  await queue.purge();
+  await queue.update({ retainMs: 0 });
+  await until(async () => (await line.sweep()) && (await left()).length === 0);
 });
 
 test('a purge takes delayed messages with their objects', async () => {

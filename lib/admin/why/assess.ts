@@ -1,7 +1,7 @@
 import { claim, isFull } from '../../ledger/claim.ts';
 import { beginChange, countUnfinished, type GroupBacklog, isBlocked } from '../../ledger/ledger.ts';
 import { expire } from '../../ledger/settle.ts';
-import { sum, TRIAL_DEMAND } from '../stats.ts';
+import { failingSince, sum, TRIAL_DEMAND } from '../stats.ts';
 import { earliest } from '../wording.ts';
 import type { GroupHead, PartitionState, QueueState } from './read.ts';
 
@@ -12,7 +12,11 @@ export const NAMED = 5;
 export interface Assessment {
   waiting: number;
   inFlight: number;
+  /** The messages in the timers: those that are not due yet, and the retries that were put aside. */
   delayed: number;
+  deferred: number;
+  /** Since when every attempt has failed or been handed back, if that is so. */
+  failingSince: number | undefined;
   /** Since when a worker with room could have taken something, if it could now. */
   readySince: number | undefined;
   /** The partitions whose ledger has no room for a group that is waiting. */
@@ -50,11 +54,19 @@ export function assess(queueState: QueueState, hungAfterMs: number): Assessment 
     list.sort(({ backlog: a }, { backlog: b }) => (a.lease?.since ?? 0) - (b.lease?.since ?? 0) || a.first - b.first);
   }
   const counts = partitions.map(({ ledger, ends }) => countUnfinished(ledger, ends));
+  const timers = partitions.flatMap((partition) => partition.timers);
+  const deferred = sum(timers, ({ retries }) => retries?.messages ?? 0);
   return {
     ...heads,
     waiting: sum(counts, ({ waiting }) => waiting),
     inFlight: sum(counts, ({ inFlight }) => inFlight),
-    delayed: sum(partitions, ({ timers }) => sum(timers, ({ messages }) => messages)),
+    delayed: sum(timers, ({ messages }) => messages) - deferred,
+    deferred,
+    failingSince: failingSince(
+      partitions.map(({ ledger }) => ledger),
+      earliest(partitions.map(({ oldestAt }) => oldestAt)) ?? now,
+      now,
+    ),
     readySince: earliest(partitions.map((partition) => readySince(partition, queueState, present))),
     full: partitions.flatMap(({ ledger, ends }, index) => {
       const unread = ends.some((end, priority) => end > (ledger.frontiers[priority] ?? 0));

@@ -1,3 +1,4 @@
+import { oldestRetryAt } from '../../storage/timers.ts';
 import type { Cause, CauseKind, Diagnosis, Subject } from '../diagnosis.ts';
 import { counted, dateOf, earliest } from '../wording.ts';
 import { type Assessment, NAMED } from './assess.ts';
@@ -5,6 +6,8 @@ import { fullQuotas } from './quotas.ts';
 import type { GroupHead, HeadDetails, QueueState } from './read.ts';
 
 const EVENTS_SHOWN = 10;
+/** A worker with room takes a message well within this time. */
+const TAKE_WITHIN_MS = 5000;
 
 const IN_SHORT: Record<CauseKind, string> = {
   paused: 'it is paused',
@@ -15,6 +18,7 @@ const IN_SHORT: Record<CauseKind, string> = {
   'ledger-full': 'a ledger is full',
   quota: 'a quota is used up',
   'blocked-group': 'a group is blocked',
+  failing: 'no attempt succeeds',
   'failing-target': 'its target is failing',
   retrying: 'a retry is to come',
   delayed: 'its messages are not due yet',
@@ -28,10 +32,20 @@ export function explain(
   hungAfterMs: number,
 ): Diagnosis {
   const { name, now, paused, workers, history } = queueState;
-  const { readySince, running, waiting, inFlight } = assessment;
+  const { readySince, running, waiting, inFlight, deferred, failingSince } = assessment;
   // A worker that has only just come, or a queue that has only just been resumed, gets time to start.
   const chances = [readySince, history[0]?.at.getTime(), earliest(workers.map(({ since }) => since.getTime()))];
-  const isNeglected = now - Math.max(...chances.map((time) => time ?? 0)) >= hungAfterMs;
+  const isNeglected = now - Math.max(...chances.map((time) => time ?? 0)) >= Math.min(hungAfterMs, TAKE_WITHIN_MS);
+  const isTaking = readySince !== undefined && workers.length > 0 && !isNeglected;
+  const isEmpty = waiting + inFlight + deferred === 0 && readySince === undefined;
+  const isBusy = running.length > 0 || isTaking;
+  // A long job that began before the failures did is still at work.
+  const isFailing =
+    isBusy &&
+    failingSince !== undefined &&
+    running.every(({ backlog }) => backlog.failed || (backlog.lease?.since ?? 0) >= failingSince);
+  const moving = !paused && details.s3Error === undefined && ((isBusy && !isFailing) || isEmpty);
+
   const { hung, failed } = headCauses(queueState, assessment, details);
   const causes = [
     ...stoppages(queueState, details),
@@ -39,12 +53,11 @@ export function explain(
     ...hung,
     ...fullLedgers(queueState, assessment),
     ...fullQuotas(queueState),
+    ...(isFailing ? [everyAttemptFails(queueState, failingSince, details)] : []),
     ...failed,
+    ...deferredRetries(queueState, assessment),
     ...delays(queueState, assessment),
   ];
-  const isTaking = readySince !== undefined && workers.length > 0 && !isNeglected;
-  const isEmpty = waiting + inFlight === 0 && readySince === undefined;
-  const moving = !paused && details.s3Error === undefined && (running.length > 0 || isTaking || isEmpty);
   return {
     queue: name,
     at: new Date(now),
@@ -117,13 +130,39 @@ function fullLedgers({ name, partitions }: QueueState, { full }: Assessment): Ca
   ];
 }
 
-function delays({ partitions, settings }: QueueState, { waiting, inFlight, delayed, readySince }: Assessment): Cause[] {
+function everyAttemptFails({ partitions }: QueueState, since: number, { heads }: HeadDetails): Cause {
+  const stored = [...heads.values()].map(({ failure }) => failure?.error);
+  const deferred = partitions.flatMap(({ timers }) => timers.map(({ retries }) => retries?.error));
+  return {
+    kind: 'failing',
+    sentence: 'Messages are handed out, but none is finished: each attempt fails, is handed back or loses its worker.',
+    since: new Date(since),
+    lastError: [...stored, ...deferred].find(Boolean),
+  };
+}
+
+function deferredRetries({ name, partitions, settings }: QueueState, { deferred }: Assessment): Cause[] {
+  if (deferred === 0) return [];
+  const timers = partitions.flatMap((partition) => partition.timers).filter(({ retries }) => retries);
+  return [
+    {
+      kind: settings.target ? 'failing-target' : 'retrying',
+      sentence: `${counted(deferred, 'message has', 'messages have')} failed and been put aside for a later retry.`,
+      since: dateOf(earliest(timers.map(oldestRetryAt))),
+      lastError: timers[0]?.retries?.error,
+      nextAttemptAt: dateOf(earliest(timers.map(({ nextDue }) => nextDue))),
+      command: `bucketline retry ${name}`,
+    },
+  ];
+}
+
+function delays({ partitions }: QueueState, { waiting, inFlight, delayed, readySince }: Assessment): Cause[] {
   if (delayed === 0 || waiting + inFlight > 0 || readySince !== undefined) return [];
-  const what = settings.ordering === 'none' ? 'delayed, or put aside for a later retry' : 'delayed';
+
   return [
     {
       kind: 'delayed',
-      sentence: `${counted(delayed, 'message is', 'messages are')} ${what}.`,
+      sentence: `${counted(delayed, 'message is', 'messages are')} delayed.`,
       nextAttemptAt: dateOf(earliest(partitions.flatMap(({ timers }) => timers.map(({ nextDue }) => nextDue)))),
     },
   ];

@@ -12,6 +12,7 @@ import type { Objects } from '../../storage/objects.ts';
 import { countIntents } from '../../storage/objects.ts';
 import type { QueueMetadata } from '../../storage/queue-metadata.ts';
 import type { Summary } from '../../storage/timers.ts';
+import { oldestRetryAt } from '../../storage/timers.ts';
 import type { Znode } from '../../zookeeper/index.ts';
 import { survey } from '../stats.ts';
 import { earliest } from '../wording.ts';
@@ -42,6 +43,8 @@ export interface PartitionState {
   timers: Summary[];
   /** When the oldest message that the drain has not reached joined its log, or else the oldest unfinished one. */
   waitingSince: number | undefined;
+  /** When the oldest unfinished message first joined its log. */
+  oldestAt: number | undefined;
 }
 
 /** What ZooKeeper holds of a queue, in a number of reads that does not follow its backlog. */
@@ -102,16 +105,21 @@ async function readPartitions(
   deadline: Deadline,
 ): Promise<PartitionState[]> {
   const readings = (await survey(partitions, deadline)).map(async ({ partition, ledger, ends, logs }) => {
-    const [stat, ...times] = await Promise.all([
-      queue.stores.zookeeper.stat(partition.paths.ledger, deadline),
-      ...logs.map(({ log, reader, tail }) => {
-        const offsets = [frontierOf(ledger, log.priority), firstUnfinished(ledger, log.priority)];
-        const offset = offsets.find((each) => each < tail.end);
+    const timesAt = async (offsetsOf: (priority: number) => number[]): Promise<number | undefined> => {
+      const times = logs.map(({ log, reader, tail }) => {
+        const offset = offsetsOf(log.priority).find((each) => each < tail.end);
         return offset === undefined ? undefined : reader.index.timeOf(offset, deadline);
-      }),
+      });
+      return earliest(await Promise.all(times));
+    };
+    const [stat, waitingSince, inLog] = await Promise.all([
+      queue.stores.zookeeper.stat(partition.paths.ledger, deadline),
+      timesAt((priority) => [frontierOf(ledger, priority), firstUnfinished(ledger, priority)]),
+      timesAt((priority) => [firstUnfinished(ledger, priority)]),
     ]);
     const timers = logs.map((log) => log.timers);
-    return { ledger, writtenAt: stat?.mtime ?? 0, ends, timers, waitingSince: earliest(times) };
+    const oldestAt = earliest([inLog, ...timers.map(oldestRetryAt)]);
+    return { ledger, writtenAt: stat?.mtime ?? 0, ends, timers, waitingSince, oldestAt };
   });
   return Promise.all(readings);
 }

@@ -1,0 +1,75 @@
+import type { Deadline } from '../core/deadline.ts';
+import { decodeRecord, encodeRecord } from '../core/record.ts';
+import type { Op } from '../zookeeper/index.ts';
+import type { Versioned } from '../zookeeper/records.ts';
+import { readRecord } from '../zookeeper/records.ts';
+import type { Log } from './log.ts';
+import type { PartitionLogs } from './partition-logs.ts';
+
+// What operators have purged or discarded. A log keeps such messages until their buckets expire, and a ledger cannot
+// tell them from finished ones, so this is what keeps a replay from bringing them back.
+
+/** A record of fewer bytes takes the next removals too, so that single discards do not make a znode each. */
+const APPEND_BELOW_BYTES = 16 * 1024;
+
+/** Some messages of one log from offset `from` up to `to`: those with the `ids`, those of the `group`, or else all. */
+export interface Removal {
+  priority: number;
+  from: number;
+  to: number;
+  ids?: string[];
+  group?: string;
+}
+
+/** The ops that record removals, for the transaction that makes them. They are refused if another comes first. */
+export async function recordRemovals(
+  { queue, paths }: PartitionLogs,
+  removals: Removal[],
+  deadline: Deadline,
+): Promise<Op[]> {
+  if (removals.length === 0) return [];
+  const { zookeeper } = queue.stores;
+  const names = await zookeeper.children(paths.removed, deadline);
+  const path = `${paths.removed}/${names?.at(-1)}`;
+  const last = names?.length ? await zookeeper.get(path, deadline) : undefined;
+  if (last && last.data.length < APPEND_BELOW_BYTES) {
+    const data = encodeRecord([...decodeRecord<Removal[]>(last.data, `The znode ${path}`), ...removals]);
+    return [{ op: 'set', path, version: last.stat.version, data }];
+  }
+  const create: Op = { op: 'create', path: `${paths.removed}/r-`, sequential: true, data: encodeRecord(removals) };
+  return names ? [create] : [{ op: 'create', path: paths.removed }, create];
+}
+
+/** Removals by id, which may stand anywhere in a log as it is now. */
+export async function removalOfIds(log: Log, ids: string[], deadline: Deadline): Promise<Removal[]> {
+  return ids.length === 0 ? [] : [{ priority: log.priority, from: 0, to: (await log.tail(deadline)).end, ids }];
+}
+
+export async function readRemovals(partition: PartitionLogs): Promise<Removal[]> {
+  const all: Removal[][] = [];
+  for await (const { value } of records(partition, () => partition.queue.deadline())) all.push(value);
+  return all.flat();
+}
+
+/** Deletes the oldest records, as far as the logs no longer hold their messages. */
+export async function expireRemovals(partition: PartitionLogs, deadline: Deadline): Promise<void> {
+  for await (const { path, value, version } of records(partition, () => deadline)) {
+    for (const priority of new Set(value.map((removal) => removal.priority))) {
+      const first = await partition.log(priority).firstRetained(deadline);
+      if (value.some((removal) => removal.priority === priority && removal.to > first)) return;
+    }
+    await partition.queue.stores.zookeeper.commit([{ op: 'delete', path, version }], deadline);
+  }
+}
+
+async function* records(
+  { queue, paths }: PartitionLogs,
+  deadline: () => Deadline,
+): AsyncIterable<Versioned<Removal[]> & { path: string }> {
+  const { zookeeper } = queue.stores;
+  for (const name of (await zookeeper.children(paths.removed, deadline())) ?? []) {
+    const path = `${paths.removed}/${name}`;
+    const record = await readRecord<Removal[]>(zookeeper, path, deadline());
+    if (record) yield { ...record, path };
+  }
+}

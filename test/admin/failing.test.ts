@@ -1,0 +1,89 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import fc from 'fast-check';
+import { expect, test } from 'vitest';
+import { gauges } from '../../lib/admin/stats.ts';
+import { RetryAfter } from '../../lib/index.ts';
+import { oldestRetryAt, without, withTimer } from '../../lib/storage/timers.ts';
+import { gate, settled } from '../consumer/fixture.ts';
+import { until } from '../harness/line.ts';
+import { batchOf, HOUR, listed, numbers, plain, proxied } from '../harness/queue.ts';
+
+async function figures(line) {
+  const { queue, partitions, deadLetters } = await line.queues.current('q');
+  return gauges(queue, partitions, deadLetters);
+}
+
+test('a retry that waits in the timers keeps its age and its error, and is not counted as an enqueue', async () => {
+  const { line, queue, travelTo } = await proxied({ ordering: 'none' });
+  const [{ id }] = await queue.enqueueBatch(batchOf(numbers(3)));
+  for (let round = 1; round <= 3; round++) {
+    await queue.drainBatch(() => Promise.reject(new RetryAfter(HOUR, `Down ${round}`)));
+    const why = await queue.why();
+    expect(why).toMatchObject({ moving: false, causes: [{ kind: 'retrying', lastError: `Down ${round}` }] });
+    const now = await figures(line);
+    expect(now).toMatchObject({ enqueued: 3, failedAttempts: 3 * round, retrying: 3, waiting: 0 });
+    expect(Math.round(now.oldestAgeMs / HOUR)).toBe(2 * (round - 1));
+    if (round === 3) break;
+    await travelTo(Date.now() + 2 * round * HOUR);
+    await line.sweep();
+    expect(await figures(line)).toMatchObject({ enqueued: 3, waiting: 3 });
+    expect(Math.round((await queue.stats()).oldestAgeMs / HOUR)).toBe(2 * round);
+  }
+  expect((await figures(line)).failingMs).toBeGreaterThan(3 * HOUR);
+
+  await queue.skip(id);
+  expect(await listed(queue.deadLetters(), ({ error }) => error)).toEqual(['Down 3']);
+  await queue.retry();
+  await queue.drain(() => {});
+  expect(await figures(line)).toMatchObject({ enqueued: 3, oldestAgeMs: 0, failingMs: 0, retrying: 0 });
+});
+
+test.each(['strict', 'group', 'none'])(
+  'a %s queue whose every attempt fails is not moving, even in mid-attempt',
+  async (ordering) => {
+    const { line, queue } = await plain({ ordering, retryDelayMs: 0, partitions: ordering === 'strict' ? 1 : 2 });
+    await queue.enqueueBatch(numbers(10).map((body) => ({ body, group: body })));
+    const mended = gate();
+    let attempts = 0;
+    const handler = () => (++attempts > 6 ? mended.opened : sleep(5).then(() => Promise.reject(new Error('Down'))));
+    queue.consume(handler).on('failed', () => {});
+    await until(() => attempts > 6);
+    await until(async () => (await figures(line)).failedAttempts === 6);
+    const why = await queue.why();
+    expect(why).toMatchObject({ moving: false, summary: expect.stringContaining('no attempt succeeds') });
+    expect(why.causes[0]).toMatchObject({ kind: 'failing', lastError: 'Down' });
+    expect((await figures(line)).failingMs).toBeGreaterThan(0);
+    mended.open();
+    await settled(queue);
+    expect([(await queue.why()).moving, (await figures(line)).failingMs]).toEqual([true, 0]);
+  },
+);
+
+test('a queue whose worker cannot reach S3 counts as failing, though it spends no attempt', async () => {
+  const { s3, through, other, direct } = await proxied();
+  await direct.enqueue('a');
+  s3.fail(403);
+  (await through())
+    .queue('q')
+    .consume(() => {})
+    .on('error', () => {});
+  await until(async () => (await figures(other)).failingMs > 0);
+  expect([(await direct.why()).moving, (await figures(other)).failedAttempts]).toEqual([false, 0]);
+});
+
+test("the timers' summary stays small, and knows the oldest retry's age to within a fraction of their spread", () => {
+  const times = fc.array(fc.nat(24 * HOUR), { minLength: 1, maxLength: 200, size: 'max' });
+  const property = fc.property(times, (times) => {
+    const timers = times.map((joinedAt) => ({ entry: { count: 2, joinedAt }, waiting: 2 }));
+    const empty = { timers: 0, messages: 0, arrivals: 0, moves: 0, nextDue: null };
+    let summary = timers.reduce((summary, { entry }) => withTimer(summary, 0, entry), empty);
+    expect(JSON.stringify(summary).length).toBeLessThan(1000);
+    for (const [index, timer] of timers.entries()) {
+      const early = Math.min(...times.slice(index)) - oldestRetryAt(summary);
+      expect(early >= 0 && early < 2 * HOUR).toBe(true);
+      summary = without(summary, [[timer, 2]], true);
+    }
+    expect(summary).toMatchObject({ retries: undefined, returned: 2 * times.length });
+  });
+  fc.assert(property, { seed: 6, numRuns: 30 });
+});
