@@ -14,6 +14,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+import zlib
 
 QUEUE_URL = f"{os.environ['BUCKETLINE_URL'].rstrip('/')}/queues/{sys.argv[1]}"
 LEASE_MS = 30_000
@@ -21,6 +22,14 @@ LEASE_MS = 30_000
 
 class LeaseLost(Exception):
     """The message has gone to another consumer, or will."""
+
+
+class Damaged(Exception):
+    """The body is not the one that was stored, and no retry would help."""
+
+
+class Outage(Exception):
+    """S3 could not give the body, which is no fault of the message."""
 
 
 def handle(message, body):
@@ -54,8 +63,17 @@ def post(path, fields):
 def body_of(message):
     if "bodyUrl" not in message:
         return base64.b64decode(message["bodyBase64"])
-    with urllib.request.urlopen(message["bodyUrl"], timeout=35) as response:
-        return response.read()
+    try:
+        with urllib.request.urlopen(message["bodyUrl"], timeout=35) as response:
+            body, etag = response.read(), response.headers["ETag"]
+    except urllib.error.HTTPError as error:
+        raise (Damaged if b"NoSuchKey" in error.read() else Outage)(error) from error
+    except (OSError, http.client.HTTPException) as error:
+        raise Outage(error) from error
+    matches = zlib.crc32(body) == message["checksum"] if "checksum" in message else etag == message["etag"]
+    if not matches or len(body) != message["size"]:
+        raise Damaged("The body does not match its checksum.")
+    return body
 
 
 def keep(lease, finished):
@@ -73,6 +91,12 @@ def process(message):
     threading.Thread(target=keep, args=(lease, finished), daemon=True).start()
     try:
         handle(message, body_of(message))
+    except Damaged as error:
+        post(f"{lease}/fail", {"error": f"CORRUPT_PAYLOAD: {error}", "permanent": True})
+    except Outage as error:
+        print(f"S3 is away: {error}", file=sys.stderr)
+        time.sleep(1)
+        post(f"{lease}/release", {})
     except Exception as error:
         post(f"{lease}/fail", {"error": repr(error)})
     else:

@@ -1,46 +1,53 @@
-import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
-import { PermanentError, RetryAfter } from '../core/handler-errors.ts';
+import { BucketlineError, hasCode } from '../core/errors.ts';
+import { describeFailure, PermanentError, RetryAfter } from '../core/handler-errors.ts';
 import { HTTP_LIMITS } from '../core/http-limits.ts';
 import { LIMITS } from '../core/limits.ts';
 import { invalid, refuseUnknown } from './errors.ts';
-import { backoff, pause } from './transport.ts';
-import type { ConsumeOptions, Consumer, FailOptions, Handler, LeasedMessage, Leases, Message } from './types.ts';
+import type { Leased, Leases } from './leases.ts';
+import { backoff, onAbort, pause } from './transport.ts';
+import type { ConsumeOptions, Consumer, FailOptions, Handler, Message } from './types.ts';
 
 type Report = (error: unknown, message?: Message) => void;
 
+/** A message whose body could not be read is held this long, so that an outage is not met with a storm of leases. */
+const OUTAGE_PAUSE_MS = 1000;
+
 export function consume(queue: Leases, handler: Handler, options: ConsumeOptions): Consumer {
-  const { concurrency = 1, leaseMs = 30_000, onError, signal, ...unknown } = options;
+  const { concurrency = 1, leaseMs = 30_000, onError = print, signal, ...unknown } = options;
   refuseUnknown(unknown);
   if (typeof handler !== 'function') throw invalid('The handler must be a function.');
   if (!Number.isInteger(concurrency) || concurrency < 1 || concurrency > LIMITS.concurrency) {
     throw invalid(`"concurrency" must be a whole number from 1 to ${LIMITS.concurrency}.`);
   }
-  // In a task of its own, so that a listener that throws cannot leave a lease unsettled.
-  const report: Report = (error, message) => queueMicrotask(() => onError?.(error, message));
+  // It runs in a task of its own, so that a listener that throws cannot leave a lease unsettled.
+  const report: Report = (error, message) => queueMicrotask(() => onError(error, message));
   const stopping = new AbortController();
   const stop = (): void => stopping.abort();
-  const running = new Set<Promise<void>>();
+  const running = new Map<Leased | undefined, Promise<void>>();
   let onRoom = (): void => {};
 
-  const start = (leased: LeasedMessage): void => {
-    const task = run(queue, leased, handler, leaseMs, report).then(() => {
-      running.delete(task);
+  // Where the runtime has an async context, it tells `stop` which run is calling it.
+  const hooks = globalThis.process?.getBuiltinModule?.('node:async_hooks');
+  const currentRun = hooks && new hooks.AsyncLocalStorage<Leased>();
+
+  const start = (leased: Leased): void => {
+    const handle: Handler = currentRun ? (message) => currentRun.run(leased, handler, message) : handler;
+    const task = run(queue, leased, handle, leaseMs, report).then(() => {
+      running.delete(leased);
       onRoom();
     });
-    running.add(task);
+    running.set(leased, task);
   };
 
   const loop = async (): Promise<void> => {
     for (let failures = 0; !stopping.signal.aborted; ) {
       const maxMessages = Math.min(concurrency - running.size, LIMITS.leaseMessages);
       if (maxMessages === 0) {
-        await new Promise<void>((resolve) => {
-          onRoom = resolve;
-        });
+        await new Promise<void>((resolve) => (onRoom = resolve));
         continue;
       }
       try {
-        const leased = await queue.lease({ maxMessages, leaseMs, waitMs: HTTP_LIMITS.waitMs, signal: stopping.signal });
+        const leased = await queue.take({ maxMessages, leaseMs, waitMs: HTTP_LIMITS.waitMs, signal: stopping.signal });
         leased.forEach(start);
         failures = 0;
       } catch (error) {
@@ -53,51 +60,61 @@ export function consume(queue: Leases, handler: Handler, options: ConsumeOptions
   };
 
   if (signal?.aborted) stop();
-  signal?.addEventListener('abort', stop);
-  const done = loop().finally(() => {
-    signal?.removeEventListener('abort', stop);
-    return Promise.all(running);
+  const stopListening = onAbort(signal, stop);
+  const ended = new AbortController();
+  const done = loop().finally(async () => {
+    stopListening();
+    await Promise.all(running.values());
+    currentRun?.disable();
+    ended.abort();
   });
   return {
     done,
     stop() {
       stop();
-      return done;
+      // A handler that waited for `done` would wait for itself. Where that cannot be told, the wait has a limit.
+      if (!currentRun) return pause(leaseMs, ended.signal).then(() => (ended.signal.aborted ? done : undefined));
+      return running.has(currentRun.getStore()) ? Promise.resolve() : done;
     },
   };
 }
 
-/** Sees one message through. It never rejects: a lease that cannot be settled runs out, and its message comes again. */
-async function run(
-  queue: Leases,
-  leased: LeasedMessage,
-  handler: Handler,
-  leaseMs: number,
-  report: Report,
-): Promise<void> {
-  const { lease, leaseExpiresAt: _, fanIn, ...view } = leased;
+function print(error: unknown, message?: Message): void {
+  console.error(
+    `bucketline: ${message ? `message ${message.id}` : 'a consumer'} failed: ${describeFailure(error).error}`,
+  );
+}
+
+/** Runs the handler for one message, and reports the outcome. It never rejects: a lease that cannot be settled runs out, and its message comes again. */
+async function run(queue: Leases, leased: Leased, handler: Handler, leaseMs: number, report: Report): Promise<void> {
+  const { lease, leaseExpiresAt: _, fanIn, ...view } = leased.message;
   const lost = new AbortController();
   const finished = new AbortController();
   const message: Message = { ...view, signal: lost.signal };
-  void keep(queue, lease, leaseMs, finished.signal, (cause) => {
-    lost.abort(
-      new BucketlineError('LEASE_LOST', `The lease on message ${view.id} was lost. It will come again.`, { cause }),
-    );
+  void keepAlive(queue, lease, leaseMs, finished.signal, (cause) => {
+    const text = `The lease on message ${view.id} was lost. It will come again.`;
+    lost.abort(new BucketlineError('LEASE_LOST', text, { cause }));
   });
-  let result: unknown;
-  let failure: FailOptions | undefined;
+  let outcome: { result: unknown } | { error: unknown };
   try {
-    result = await handler(message);
+    outcome = { result: await handler(message) };
   } catch (error) {
-    failure = failureOf(error);
-    if (!lost.signal.aborted) report(error, message);
+    outcome = { error };
   }
-  finished.abort();
+  // What went wrong with the body decides, because a handler may swallow that error or throw another for it.
+  const { failure } = leased.reader;
+  const damaged = hasCode(failure, 'CORRUPT_PAYLOAD');
+  if (damaged) outcome = { error: failure };
   try {
     lost.signal.throwIfAborted();
-    await (failure ? queue.fail(lease, failure) : finish(queue, lease, fanIn && result));
+    if ('result' in outcome) return await finish(queue, lease, fanIn && outcome.result);
+    report(outcome.error, message);
+    if (hasCode(failure, 'UNAVAILABLE')) await pause(OUTAGE_PAUSE_MS).then(() => queue.release(lease));
+    else await queue.fail(lease, failureOf(outcome.error, damaged));
   } catch (error) {
     report(error, message);
+  } finally {
+    finished.abort();
   }
 }
 
@@ -114,10 +131,10 @@ async function finish(queue: Leases, lease: string, result: unknown): Promise<vo
 }
 
 /**
- * Extends a lease until `finished`. It counts as lost when the server says so, and also when it runs out unheard of,
- * by a timer that starts as each extension is sent: the two clocks need not agree.
+ * Extends a lease until `finished`. The lease is lost if the server says so, or if no extension succeeds in time. That
+ * time is measured here from the sending of each extension, so the client's and the server's clocks need not agree.
  */
-async function keep(
+async function keepAlive(
   queue: Leases,
   lease: string,
   leaseMs: number,
@@ -129,7 +146,7 @@ async function keep(
     if (!over.signal.aborted) onLost(cause);
     over.abort();
   };
-  finished.addEventListener('abort', () => over.abort());
+  onAbort(finished, () => over.abort());
   let expiry = setTimeout(lose, leaseMs);
   for (;;) {
     await pause(leaseMs / 3, over.signal);
@@ -146,10 +163,10 @@ async function keep(
   }
 }
 
-function failureOf(error: unknown): FailOptions {
+function failureOf(error: unknown, damaged = false): FailOptions {
   return {
-    error: messageOf(error).slice(0, LIMITS.errorChars),
-    permanent: error instanceof PermanentError,
+    ...describeFailure(error),
+    permanent: damaged || error instanceof PermanentError,
     retryAfterMs: error instanceof RetryAfter ? error.delayMs : undefined,
   };
 }

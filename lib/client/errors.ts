@@ -30,6 +30,7 @@ export class ResponseError extends BucketlineError {
   readonly id: string | undefined;
   readonly results: BatchOutcome[] | undefined;
 
+  /** @internal */
   constructor(status: number, text: string) {
     const { code, detail, id, results } = problemIn(text) ?? {
       code: CODE_OF_STATUS[status] ?? (status >= 500 ? 'OUTCOME_UNKNOWN' : 'INVALID_INPUT'),

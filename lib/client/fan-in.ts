@@ -8,12 +8,14 @@ export class FanIn {
   readonly #transport: Transport;
   readonly #path: string;
 
+  /** @internal */
   constructor(transport: Transport, name: string) {
     this.name = name;
     this.#transport = transport;
     this.#path = `/fan-ins/${pathStep(name, "a fan-in's name")}`;
   }
 
+  /** @internal */
   static async create(transport: Transport, name: string, { signal, ...body }: FanInOptions): Promise<FanIn> {
     const fanIn = new FanIn(transport, name);
     await transport.call({ method: 'PUT', path: fanIn.#path, body, signal });
@@ -28,12 +30,8 @@ export class FanIn {
   }
 
   async status({ signal }: Abortable = {}): Promise<FanInStatus> {
-    const { value } = await this.#transport.call<FanInStatus>({
-      method: 'GET',
-      path: this.#path,
-      harmless: true,
-      signal,
-    });
+    const call = { method: 'GET', path: this.#path, harmless: true, signal };
+    const { value } = await this.#transport.call<FanInStatus>(call);
     return { ...value, createdAt: new Date(value.createdAt), timesOutAt: new Date(value.timesOutAt) };
   }
 }

@@ -1,7 +1,8 @@
+import { Batcher, type Pending } from './batcher.ts';
 import { invalid } from './errors.ts';
 import { FanIn } from './fan-in.ts';
 import { Queue } from './queue.ts';
-import { Transport } from './transport.ts';
+import { pathStep, Transport } from './transport.ts';
 import type { ClientOptions, FanInOptions } from './types.ts';
 
 export { BatchError } from '../core/enqueue-errors.ts';
@@ -24,8 +25,16 @@ export interface Client {
 export function createClient(options: ClientOptions): Client {
   if (typeof options !== 'object' || !options) throw invalid('Give createClient an object: { url, token }.');
   const transport = new Transport(options);
+  const pending: Pending = { messages: 0, bytes: 0 };
+  // All the handles of a queue share its batcher, so that their calls keep one order.
+  const batchers = new Map<string, Batcher>();
   return {
-    queue: (name) => new Queue(transport, name),
+    queue(name) {
+      const endpoint = { transport, path: `/queues/${pathStep(name, "a queue's name")}` };
+      const batcher = batchers.get(name) ?? new Batcher(endpoint, pending);
+      batchers.set(name, batcher);
+      return new Queue(name, endpoint, batcher);
+    },
     createFanIn: (name, fanInOptions) => FanIn.create(transport, name, fanInOptions),
     fanIn: (name) => new FanIn(transport, name),
   };

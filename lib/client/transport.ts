@@ -1,7 +1,13 @@
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
-import { toJson } from './bodies.ts';
+import { refuseLoss } from '../core/json.ts';
 import { invalid, ResponseError, refuseUnknown } from './errors.ts';
 import type { ClientOptions } from './types.ts';
+
+/** Where one queue's requests go. */
+export interface Endpoint {
+  transport: Transport;
+  path: string;
+}
 
 export interface Call {
   method: string;
@@ -13,7 +19,7 @@ export interface Call {
   waitMs?: number;
   /** It does not matter whether a try took effect, so a failure is never `OUTCOME_UNKNOWN`. */
   harmless?: boolean;
-  /** Hears of each try that fails or is aborted. */
+  /** Is called for each try that fails or is aborted. */
   onFailure?(error: BucketlineError): void;
   signal?: AbortSignal;
 }
@@ -23,19 +29,21 @@ export interface Answer<T> {
   headers: Headers;
 }
 
-/** Longer than the server's own deadline, so that its answer comes first. */
+/** This is longer than the server's own deadline, so that its answer comes first. */
 const TRY_MS = 12_000;
 const FIRST_PAUSE_MS = 100;
 const MAX_PAUSE_MS = 4000;
-const TRANSFER_TRIES = 4;
+export const TRANSFER_TRIES = 4;
 const NEVER_CONNECTED = ['ECONNREFUSED', 'ENOTFOUND', 'EAI_AGAIN'];
 
-/** Sends requests, and sends them again while they fail for a passing reason. Each must be safe to repeat. */
+/** Sends requests, and sends them again while they fail for a transient reason. Each must be safe to repeat. */
 export class Transport {
   readonly #url: string;
   readonly #token: string;
-  readonly #timeoutMs: number;
-  readonly #fetch: NonNullable<ClientOptions['fetch']>;
+  readonly timeoutMs: number;
+  /** How long one try may wait for an answer. */
+  readonly tryMs: number;
+  readonly fetch: NonNullable<ClientOptions['fetch']>;
 
   constructor({ url, token, timeoutMs = 30_000, fetch: given, ...unknown }: ClientOptions) {
     refuseUnknown(unknown);
@@ -44,14 +52,15 @@ export class Transport {
     if (!/^https?:\/\/[^\s?#@]+$/i.test(this.#url)) throw invalid('"url" must be the http(s) address of the API.');
     if (!/^[!-~]+$/.test(this.#token)) throw invalid('"token" must be a bucketline token.');
     if (!(timeoutMs > 0)) throw invalid('"timeoutMs" must be a number above 0.');
-    this.#timeoutMs = timeoutMs;
-    // Wrapped, because edge runtimes refuse a fetch that is called as another object's method.
-    this.#fetch = (address, init) => (given ?? fetch)(address, init);
+    this.timeoutMs = timeoutMs;
+    this.tryMs = Math.min(TRY_MS, timeoutMs);
+    // It is wrapped because edge runtimes refuse a fetch that is called as another object's method.
+    this.fetch = (address, init) => (given ?? fetch)(address, init);
   }
 
   async call<T>(call: Call): Promise<Answer<T>> {
     const { waitMs = 0, signal } = call;
-    const deadline = Date.now() + this.#timeoutMs + waitMs;
+    const deadline = Date.now() + this.timeoutMs + waitMs;
     const init = this.#initOf(call);
     let inDoubt = false;
     for (let tries = 0; ; tries++) {
@@ -63,22 +72,20 @@ export class Transport {
       signal?.throwIfAborted();
       inDoubt ||= error.code === 'OUTCOME_UNKNOWN';
       const pauseMs = retryAfterMs + backoff(tries);
-      const passing = hasCode(error, 'UNAVAILABLE', 'OUTCOME_UNKNOWN', 'OVERLOADED', 'TIMEOUT');
-      if (!passing || Date.now() + pauseMs >= deadline) throw verdict(error, inDoubt, call.harmless);
+      if (Date.now() + pauseMs >= deadline || !isTransient(error)) throw finalError(error, inDoubt, call.harmless);
       await pause(pauseMs, signal);
     }
   }
 
-  /** A request to a presigned address, which gets no token and may take as long as its size needs. */
-  async transfer(url: string, init: RequestInit): Promise<Response> {
+  /** Sends a body to a presigned address, which gets no token. It may take as long as its size needs. */
+  async upload(url: string, init: RequestInit): Promise<void> {
     for (let tries = 1; ; tries++) {
       let reason: string;
       try {
-        const response = await this.#fetch(url, init);
+        const response = await this.fetch(url, init);
         // The object can be written only once, so 412 says that an earlier try got through.
-        if (response.ok || (response.status === 412 && tries > 1)) return response;
-        const code = /<Code>(\w+)</.exec(await response.text())?.[1] ?? '';
-        reason = `it answered ${response.status} ${code}`.trim();
+        if (response.ok || (response.status === 412 && tries > 1)) return await response.body?.cancel();
+        reason = `it answered ${response.status} ${await s3CodeOf(response)}`.trim();
         if (response.status < 500 && response.status !== 409) tries = TRANSFER_TRIES;
       } catch (error) {
         init.signal?.throwIfAborted();
@@ -106,11 +113,10 @@ export class Transport {
     timeoutMs: number,
   ): Promise<Answer<T> | { error: BucketlineError; retryAfterMs: number }> {
     const controller = new AbortController();
-    const abort = (): void => controller.abort(new Error('the call was aborted'));
     const timer = setTimeout(() => controller.abort(new Error('it took too long')), timeoutMs);
-    signal?.addEventListener('abort', abort);
+    const stopListening = onAbort(signal, () => controller.abort(new Error('the call was aborted')));
     try {
-      const response = await this.#fetch(this.#url + path, { ...init, signal: controller.signal });
+      const response = await this.fetch(this.#url + path, { ...init, signal: controller.signal });
       const { ok, status, headers } = response;
       const text = await response.text();
       if (ok) return { value: status === 204 ? undefined : JSON.parse(text), headers };
@@ -124,13 +130,32 @@ export class Transport {
       return { error, retryAfterMs: 0 };
     } finally {
       clearTimeout(timer);
-      signal?.removeEventListener('abort', abort);
+      stopListening();
     }
   }
 }
 
+export function isTransient(error: unknown): error is BucketlineError {
+  return hasCode(error, 'UNAVAILABLE', 'OUTCOME_UNKNOWN', 'OVERLOADED', 'TIMEOUT');
+}
+
+export async function s3CodeOf(response: Response): Promise<string> {
+  return /<Code>(\w+)</.exec(await response.text())?.[1] ?? '';
+}
+
+/** `refusal` begins the error for a value that JSON cannot hold. */
+export function toJson(value: unknown, refusal: string): string {
+  try {
+    const text: string | undefined = JSON.stringify(value, refuseLoss);
+    if (text === undefined) throw new Error(`it is ${typeof value}`);
+    return text;
+  } catch (error) {
+    throw invalid(`${refusal}: ${messageOf(error)}.`);
+  }
+}
+
 /** The last try's error speaks only for that try: an earlier one whose answer was lost may have taken effect. */
-function verdict(error: BucketlineError, inDoubt: boolean, harmless = false): BucketlineError {
+function finalError(error: BucketlineError, inDoubt: boolean, harmless = false): BucketlineError {
   const unknown = error.code === 'OUTCOME_UNKNOWN';
   if (harmless) return unknown ? new BucketlineError('UNAVAILABLE', error.message, { cause: error }) : error;
   if (!inDoubt || unknown || ['INVALID_INPUT', 'TOO_LARGE', 'CONFLICT'].includes(error.code)) return error;
@@ -148,20 +173,28 @@ export function backoff(tries: number): number {
   return Math.min(FIRST_PAUSE_MS * 2 ** tries, MAX_PAUSE_MS) * (0.5 + Math.random() / 2);
 }
 
+/** Calls `listener` when the signal is aborted, until the function that it returns is called. */
+export function onAbort(signal: AbortSignal | undefined, listener: () => void): () => void {
+  // Any number of calls may share a signal, and Node warns at the eleventh listener. Other runtimes lack the module.
+  if (signal) globalThis.process?.getBuiltinModule?.('node:events')?.setMaxListeners(0, signal);
+  signal?.addEventListener('abort', listener);
+  return () => signal?.removeEventListener('abort', listener);
+}
+
 /** Resolves after `ms`, or as soon as the signal is aborted. */
 export function pause(ms: number, signal?: AbortSignal): Promise<void> {
   return new Promise((resolve) => {
     const end = (): void => {
       clearTimeout(timer);
-      signal?.removeEventListener('abort', end);
+      stopListening();
       resolve();
     };
     const timer = setTimeout(end, signal?.aborted ? 0 : ms);
-    signal?.addEventListener('abort', end);
+    const stopListening = onAbort(signal, end);
   });
 }
 
-/** A name as one step of a path. API Gateway decodes a path before it routes, so some characters cannot be in one. */
+/** Encodes a name as one step of a path. API Gateway decodes a path before it routes, so some characters cannot be in one. */
 export function pathStep(name: string, what: string): string {
   if (typeof name === 'string' && /^(?!\.\.?$)[^/?#\p{Cs}]+$/u.test(name)) return encodeURIComponent(name);
   throw invalid(`${JSON.stringify(name)} cannot be ${what} over HTTP: it must be text without "/", "?" or "#".`);

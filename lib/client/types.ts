@@ -8,7 +8,7 @@ export interface ClientOptions {
   token: string;
   /** How long a call may take, with its retries. 30 s by default. The transfer of an upload is not counted. */
   timeoutMs?: number;
-  /** In place of the global one, such as a service binding's. */
+  /** Replaces the global `fetch`, for example with a service binding's. */
   fetch?: (url: string, init: RequestInit) => Promise<Response>;
 }
 
@@ -18,7 +18,7 @@ export interface Abortable {
 
 export interface MessageOptions {
   group?: string;
-  /** Left out, the client makes one, which covers its own retries. */
+  /** If it is left out the client makes one, which covers its own retries. */
   idempotencyKey?: string;
   priority?: number;
   delayMs?: number;
@@ -57,16 +57,9 @@ export interface AckOptions extends Abortable {
 
 export interface FailOptions extends Abortable {
   error?: string;
+  stack?: string;
   permanent?: boolean;
   retryAfterMs?: number;
-}
-
-/** The calls of a queue that a consumer makes. */
-export interface Leases {
-  lease(options: LeaseOptions): Promise<LeasedMessage[]>;
-  ack(lease: string, options: AckOptions): Promise<void>;
-  fail(lease: string, options: FailOptions): Promise<void>;
-  extend(lease: string, options: { leaseMs?: number } & Abortable): Promise<Date>;
 }
 
 export interface ConsumeOptions extends Abortable {
@@ -74,12 +67,12 @@ export interface ConsumeOptions extends Abortable {
   concurrency?: number;
   /** How soon the messages of a consumer that has died come again. 30 s by default. */
   leaseMs?: number;
-  /** Told of what the loop survives: a handler's error, a lost lease, an outage. */
+  /** Is told of a handler's error, a lost lease or an outage. Without it, they are printed with `console.error`. */
   onError?(error: unknown, message?: Message): void;
 }
 
 export interface Consumer {
-  /** Takes no more messages, and waits for the running handlers. */
+  /** Takes no more messages, and waits for the running handlers, unless one of them is the caller. */
   stop(): Promise<void>;
   /** Rejects if the loop cannot go on: the token is refused, or the queue is gone. */
   readonly done: Promise<void>;

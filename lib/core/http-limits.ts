@@ -11,6 +11,8 @@ export const HTTP_LIMITS = {
   batchMessages: 10_000,
   /** The longest poll. It is well inside the gateway's time-out of 29 s, which leaves time to read the bodies. */
   waitMs: 20_000,
+  /** How many messages the running polls of one queue may ask for together, beyond one each. */
+  polledMessages: 200,
   pageItems: 100,
   /** A listing shows this much of each body. */
   listedBodyBytes: 16 * 1024,
@@ -24,6 +26,9 @@ export const HTTP_LIMITS = {
   memoryWaitMs: 10_000,
   /** A large body's address lasts as long as S3 allows, because its lease can be extended. */
   bodyUrlMs: 7 * 24 * 3_600_000,
+  /** What one client may hold for the enqueues that have not been answered. */
+  pendingMessages: 50_000,
+  pendingBytes: 128 * 1024 * 1024,
   tokens: 4000,
   tokenQueues: 100,
 } as const;

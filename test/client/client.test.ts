@@ -1,23 +1,9 @@
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { BatchError, createClient, PermanentError, RetryAfter } from 'bucketline/client';
-import { expect, onTestFinished, test, vi } from 'vitest';
-import { until } from '../harness/line.ts';
+import { expect, test } from 'vitest';
 import { ADMIN, ALL_BYTES, cuttingProxy, received, testQueue } from '../http/fixture.ts';
-
-const remoteOf = (url, options = {}) => createClient({ url, token: ADMIN, ...options }).queue('q');
-
-function consuming(remote, handler, options) {
-  const consumer = remote.consume(handler, options);
-  onTestFinished(() => consumer.stop());
-  return consumer;
-}
-
-const emptied = (queue) =>
-  until(async () => {
-    const { waiting, inFlight } = await queue.stats();
-    return waiting + inFlight === 0;
-  });
+import { consuming, emptied, refusal, remoteOf, scripted } from './fixture.ts';
 
 test('every kind of body and option arrives as the library would store it', async () => {
   const { url, queue } = await testQueue();
@@ -86,22 +72,6 @@ test('a batch that fails part-way tells what became of each message, and sends n
   expect((await received(queue)).map(({ text }) => text)).toEqual(['first', 'a']);
 });
 
-/** A client whose requests get canned answers, the last one for ever, on a clock that the test moves. */
-function scripted(...answers) {
-  vi.useFakeTimers();
-  onTestFinished(() => vi.useRealTimers());
-  const sent = [];
-  const fetch = async (url, { headers }) => {
-    sent.push({ at: Date.now(), verb: url.split('/').at(-1), key: headers['idempotency-key'] });
-    return answers[Math.min(sent.length, answers.length) - 1]();
-  };
-  const settled = async (call) => (await Promise.all([call.catch((error) => error), vi.runAllTimersAsync()]))[0];
-  return { sent, settled, remote: remoteOf('https://api.test', { fetch }) };
-}
-
-const refusal = (status, code, seconds) => () =>
-  Response.json({ code, detail: code }, { status, headers: { 'retry-after': seconds } });
-
 test('a retry waits for Retry-After, and keeps its key', async () => {
   const stored = () => Response.json({ id: 'a', duplicate: false }, { status: 202 });
   const { remote, sent, settled } = scripted(refusal(429, 'OVERLOADED', '7'), stored);
@@ -142,7 +112,7 @@ test('a consumer keeps each group in order through failures', async () => {
     if (name === 'a1' && message.attempt === 1) throw new RetryAfter(0);
     if (name === 'b1') throw new PermanentError('never');
   };
-  consuming(remoteOf(url), handler, { concurrency: 2 });
+  consuming(remoteOf(url), handler, { concurrency: 2, onError() {} });
   await emptied(queue);
   expect(seen).toEqual({ a: ['a1', 'a1', 'a2'], b: ['b1', 'b2'] });
   expect(await queue.deadLetters()).toMatchObject([{ group: 'b', error: 'never' }]);

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { checkOptions } from '../../lib/client/options.ts';
+import { checkOptions } from '../../lib/client/prepare.ts';
 import { LIMITS } from '../../lib/core/limits.ts';
 import { messageOptionsSchema } from '../../lib/core/options.ts';
 import { draftOf } from '../../lib/producer/draft.ts';

@@ -8,7 +8,7 @@ import { createInterface } from 'node:readline';
 import { build } from 'esbuild';
 import { expect, onTestFinished, test } from 'vitest';
 import { until } from '../harness/line.ts';
-import { ALL_BYTES, cuttingProxy, received, testApi } from './fixture.ts';
+import { ALL_BYTES, cuttingProxy, largeKeys, received, testApi } from './fixture.ts';
 
 function start(command, args, options) {
   const child = spawn(command, args, options);
@@ -87,4 +87,42 @@ test('the Python consumer finishes messages in order, and fails one that it cann
   await until(async () => printed.length === 2 && (await queue.stats()).inFlight === 0);
   expect(printed).toEqual([1, 2]);
   expect(await queue.deadLetters()).toMatchObject([{ error: expect.stringContaining('JSONDecodeError') }]);
+});
+
+test('the Python consumer exhausts a message whose large body was replaced', async () => {
+  const { line, token, url } = await testApi();
+  const queue = await line.createQueue('q', { onExhausted: 'dead-letter' });
+  await queue.enqueue('1'.padEnd(600_000));
+  await line.stores.s3.put((await largeKeys(line))[0], Buffer.from('2'.padEnd(600_000)));
+  const env = { ...process.env, no_proxy: '*', BUCKETLINE_URL: url, BUCKETLINE_TOKEN: await token(['consume']) };
+  start('python3', ['examples/consumer.py', 'q'], { env, stdio: ['ignore', 'ignore', 'inherit'] });
+  await until(async () => (await queue.stats()).dead === 1);
+  expect(await queue.deadLetters()).toMatchObject([{ attempts: 1, error: expect.stringMatching(/^CORRUPT_PAYLOAD/) }]);
+});
+
+test('requests in workerd share one client, and check a large body', async () => {
+  const { line, token, url } = await testApi();
+  const queue = await line.createQueue('q');
+  const contents = `import { createClient } from './lib/client/index.ts';
+    let queue;
+    export default {
+      async fetch(request, env) {
+        queue ??= createClient({ url: env.URL, token: env.TOKEN }).queue('q');
+        if (request.method === 'POST') return Response.json(await queue.enqueue(await request.arrayBuffer()));
+        return new Response(await (await queue.lease())[0].stream());
+      },
+    };`;
+  const { outputFiles } = await build({
+    stdin: { contents, resolveDir: '.' },
+    platform: 'neutral',
+    bundle: true,
+    write: false,
+  });
+  const worker = await startWorker(outputFiles[0].text, { URL: url, TOKEN: await token(['enqueue', 'consume']) });
+  const large = 'x'.repeat(600_000);
+  const post = async (body) => (await fetch(worker, { method: 'POST', body })).status;
+  await post(large);
+  expect(await Promise.all(Array.from({ length: 20 }, () => post('small')))).toEqual(Array(20).fill(200));
+  expect((await queue.stats()).waiting).toBe(21);
+  expect((await (await fetch(worker)).text()) === large).toBe(true);
 });

@@ -1,7 +1,76 @@
+import { inBatch, requireBodySize } from '../core/enqueue-errors.ts';
+import { BucketlineError } from '../core/errors.ts';
 import { parseInstant } from '../core/instant.ts';
 import { LIMITS } from '../core/limits.ts';
 import { invalid, refuseUnknown } from './errors.ts';
-import type { MessageOptions } from './types.ts';
+import { toJson } from './transport.ts';
+import type { BatchMessage, Body, MessageOptions } from './types.ts';
+
+/** A message that is checked and copied, and can be sent as often as it takes. */
+export interface Prepared {
+  blob: Blob;
+  options: MessageOptions & { idempotencyKey: string; contentType: string };
+  /** The client made the key, so a duplicate can only be its own retry. */
+  ownKey: boolean;
+}
+
+/** Counts the memory that a call's messages take. */
+export interface Holder {
+  hold(messages: number, bytes: number): void;
+  /** A stream awaits this before it reads on. */
+  waitForRoom(): Promise<void>;
+}
+
+const BINARY = 'application/octet-stream';
+
+/** Everything but a stream is copied before the first `await`, so the caller may change it as soon as the call returns. */
+export async function prepare({ body, ...given }: BatchMessage, holder: Holder): Promise<Prepared> {
+  const text = JSON.stringify(checkOptions(given));
+  holder.hold(1, text.length);
+  const isStream = typeof body === 'object' && body !== null && Symbol.asyncIterator in body;
+  const [blob, contentType] = isStream ? [await readStream(body, holder), BINARY] : encodeBody(body);
+  requireBodySize(blob.size);
+  // The caller's own Blob is not copied and may be a file, so it counts for no more than a part that is read at once.
+  if (!isStream) holder.hold(0, blob === body ? Math.min(blob.size, LIMITS.sharedBodyBytes) : blob.size);
+  const options = { idempotencyKey: crypto.randomUUID(), contentType, ...JSON.parse(text) };
+  return { blob, options, ownKey: given.idempotencyKey === undefined };
+}
+
+export async function prepareBatch(batch: BatchMessage[], holder: Holder): Promise<Prepared[]> {
+  if (!Array.isArray(batch) || Array.from(batch).some((message) => typeof message !== 'object' || !message)) {
+    throw invalid('A batch is an array of { body, ...options }.');
+  }
+  const prepareAt = (message: BatchMessage, index: number): Promise<Prepared> =>
+    prepare(message, holder).catch((error: unknown) => {
+      throw error instanceof BucketlineError ? inBatch(error, index) : error;
+    });
+  return Promise.all(batch.map(prepareAt));
+}
+
+function encodeBody(body: Body): [blob: Blob, contentType: string] {
+  if (typeof body === 'string') {
+    if (/\p{Cs}/u.test(body)) throw invalid('The body holds half a surrogate pair, which UTF-8 cannot. Send bytes.');
+    return [new Blob([body]), 'text/plain; charset=utf-8'];
+  }
+  if (body instanceof Blob) return [body, body.type || BINARY];
+  if (body instanceof ArrayBuffer || ArrayBuffer.isView(body)) return [new Blob([body as ArrayBuffer]), BINARY];
+  const text = toJson(body, 'A body is bytes, a string, a stream or a JSON value, and this is none');
+  return [new Blob([text]), 'application/json'];
+}
+
+async function readStream(stream: object, holder: Holder): Promise<Blob> {
+  const chunks: Blob[] = [];
+  for await (const chunk of stream as AsyncIterable<unknown>) {
+    if (typeof chunk !== 'string' && !(chunk instanceof ArrayBuffer) && !ArrayBuffer.isView(chunk)) {
+      throw invalid(`A body's stream must give bytes or strings, not ${typeof chunk}.`);
+    }
+    const [blob] = encodeBody(chunk);
+    chunks.push(blob);
+    holder.hold(0, blob.size);
+    await holder.waitForRoom();
+  }
+  return new Blob(chunks);
+}
 
 // The server checks one request at a time, and a long batch takes several, so the client checks every message first.
 // These are the rules of the library's schema, which the client cannot load. A test holds the two together.
@@ -31,7 +100,7 @@ const RULES: Record<keyof MessageOptions, Rule> = {
   fanIn: [isFanIn, '{ name, member }, each Unicode text of 1 to 256 bytes'],
 };
 
-/** Throws for what any queue would refuse. It gives the options with `deliverAt` as the API takes it. */
+/** Throws for options that every queue would refuse. It gives the options with `deliverAt` as the API takes it. */
 export function checkOptions(given: MessageOptions): MessageOptions {
   const options = {
     ...given,
