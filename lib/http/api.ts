@@ -20,7 +20,7 @@ export function apiRoutes(durations = requestDurations()): Route[] {
   let document: unknown;
   const routes: Route[] = [
     ...enqueueRoutes,
-    ...leaseRoutes,
+    ...leaseRoutes(),
     ...queueRoutes,
     ...listingRoutes,
     ...operatorRoutes,

@@ -118,3 +118,15 @@ test('JSON is refused for its number of values however they are nested', async (
   const body = `{"messages":[${Array(20_000).fill(`${'['.repeat(50)}${']'.repeat(50)}`)}]}`;
   expect(await call('POST /queues/q/batches', { body })).toMatchObject({ status: 413 });
 });
+
+test('concurrent polls of one queue claim a bounded number of messages', async () => {
+  const { call, queue } = await testQueue();
+  const { held, resume } = holding(queue, 'lease');
+  const poll = () => call('POST /queues/q/leases', { json: { maxMessages: 100 } });
+  const polls = Array.from({ length: 4 }, poll);
+  await until(() => held.length === 4);
+  resume();
+  await Promise.all(polls);
+  await poll();
+  expect(held.map(({ maxMessages }) => maxMessages)).toEqual([100, 100, 1, 1, 100]);
+});

@@ -1,3 +1,4 @@
+import { timingSafeEqual } from 'node:crypto';
 import * as z from 'zod';
 import { leaseName } from '../../consumer/pulled-lease.ts';
 import { onAbort } from '../../core/abort.ts';
@@ -15,7 +16,7 @@ import type { Stores } from '../../storage/stores.ts';
 import { invalidToken } from '../pipeline/access.ts';
 import { Reply } from '../pipeline/reply.ts';
 import { type Route, type RouteRequest, route } from '../pipeline/route.ts';
-import { digest, findToken } from '../pipeline/tokens.ts';
+import { findToken } from '../pipeline/tokens.ts';
 import { messageSchema, viewOf } from './listings.ts';
 
 /** How long an extension waits for a new `bodyUrl`. It does without, since it must also work while S3 is down. */
@@ -42,13 +43,14 @@ function partitionOf({ partitions }: QueueParts, lease: string): Partition {
   return partitions.find((partition) => lease.startsWith(leaseName(partition, ''))) ?? refuseLost();
 }
 
-/** Names are compared by their hashes, so that the time taken tells nothing of the secret. */
 function backlogOf(partition: Partition, { backlogs }: Ledger, name: string): GroupBacklog {
-  const given = digest(name);
-  return (
-    backlogs.find(({ lease }) => lease?.pulled && digest(leaseName(partition, lease.owner)).equals(given)) ??
-    refuseLost()
-  );
+  const given = Buffer.from(name);
+  const isHeld = ({ lease }: GroupBacklog): boolean => {
+    if (!lease?.pulled || lease.deadline <= partition.queue.clock.earliest()) return false;
+    const own = Buffer.from(leaseName(partition, lease.owner));
+    return own.length === given.length && timingSafeEqual(own, given);
+  };
+  return backlogs.find(isHeld) ?? refuseLost();
 }
 
 function refuseLost(): never {
@@ -112,7 +114,8 @@ async function longPoll(
   }
 }
 
-export const leaseRoutes: Route[] = [
+/** `asked` counts, for each queue, the messages that its running polls have asked for. */
+export const leaseRoutes = (asked = new Map<string, number>()): Route[] => [
   route('POST /queues/{queue}/leases', {
     name: 'lease',
     summary: `Take messages, waiting up to ${HTTP_LIMITS.waitMs / 1000} s for the first`,
@@ -122,7 +125,17 @@ export const leaseRoutes: Route[] = [
     wakesDrain: false,
     async handle(call) {
       const { queue, queues, body } = call;
-      const leased = await longPoll(call, body.waitMs, (wait) => queue.lease({ ...body, ...wait }));
+      const count = (more: number): void => {
+        const total = (asked.get(queue.name) ?? 0) + more;
+        if (total > 0) asked.set(queue.name, total);
+        else asked.delete(queue.name);
+      };
+      // A poll fetches every body that it claims, so past a total for its queue it may claim only one.
+      const room = HTTP_LIMITS.polledMessages - (asked.get(queue.name) ?? 0);
+      const maxMessages = Math.max(1, Math.min(body.maxMessages, room));
+      count(maxMessages);
+      const polling = longPoll(call, body.waitMs, (wait) => queue.lease({ ...body, ...wait, maxMessages }));
+      const leased = await polling.finally(() => count(-maxMessages));
       // Memory is reserved only now, because a poll may be idle for long. A body is held as bytes, base64 and JSON.
       const bytes = leased.reduce((sum, { size, bodyUrl }) => sum + (bodyUrl ? 0 : 4 * size), 0);
       await call.reserve(bytes, Math.min(body.leaseMs / 10, HTTP_LIMITS.memoryWaitMs)).catch(async (error: unknown) => {
