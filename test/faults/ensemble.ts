@@ -1,22 +1,46 @@
+import { once } from 'node:events';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { Worker } from 'node:worker_threads';
 import { freePort } from '../../infra/local/server-process.ts';
 import { type LocalZooKeeper, startZooKeeper } from '../../infra/local/zookeeper.ts';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
+import { bundle } from './bundle.ts';
+import type { Cuts, Link } from './link-proxies.ts';
 
 const IDS = [1, 2, 3];
 const QUORUM_WITHIN_MS = 90_000;
 
 export type Ensemble = Awaited<ReturnType<typeof startEnsemble>>;
 
-/** Three ZooKeeper servers that can be killed, frozen and started again on their data. */
+/** Starts three ZooKeeper servers that can be killed, frozen, started again on their data, and cut off from each other. */
 export async function startEnsemble(directory: string) {
-  const ports = new Set<number>();
-  while (ports.size < 3 * IDS.length) ports.add(await freePort());
-  const portOf = (id: number, use: number) => [...ports][3 * (id - 1) + use] as number;
-  const addressOf = (id: number) => `127.0.0.1:${portOf(id, 0)}`;
+  const free = new Set<number>();
+  while (free.size < IDS.length * (1 + 2 * IDS.length)) free.add(await freePort());
+  const ports = [...free];
+  const clientPorts = new Map(IDS.map((id) => [id, ports.pop() as number]));
+  const addressOf = (id: number) => `127.0.0.1:${clientPorts.get(id)}`;
+
+  // Each server listens on its own two ports, and knows each other server by two ports of proxies that only it uses.
+  const pairs = IDS.flatMap((from) => IDS.map((to) => [from, to] as const));
+  const peerPorts = new Map(pairs.map((pair) => [pair.join(), { quorum: ports.pop(), election: ports.pop() }]));
+  const portsOf = (from: number, to: number) =>
+    peerPorts.get([from, to].join()) as { quorum: number; election: number };
+  const links = pairs.flatMap(([from, to]): Link[] => {
+    if (from === to) return [];
+    const [proxied, real] = [portsOf(from, to), portsOf(to, to)];
+    // A server greets another with its own election port, and may be called back there. That too must go by a proxy.
+    const rewrite: Link['rewrite'] = [`:${portsOf(from, from).election}`, `:${portsOf(to, from).election}`];
+    return [
+      { from, to, port: proxied.quorum, upstreamPort: real.quorum },
+      { from, to, port: proxied.election, upstreamPort: real.election, rewrite },
+    ];
+  });
+  const proxies = new Worker(await bundle('link-proxies.ts', directory), { workerData: links, execArgv: [] });
+  await once(proxies, 'message');
+  proxies.unref();
+
   const config = {
-    ...Object.fromEntries(IDS.map((id) => [`server.${id}`, `127.0.0.1:${portOf(id, 1)}:${portOf(id, 2)}`])),
     maxSessionTimeout: '60000',
     '4lw.commands.whitelist': 'srvr,mntr',
     // Processes die here and the machine does not, so what the system has been given is safe.
@@ -28,8 +52,10 @@ export async function startEnsemble(directory: string) {
   const servers = new Map<number, LocalZooKeeper>();
 
   async function start(id: number) {
-    const options = { directory: join(directory, `zookeeper-${id}`), port: portOf(id, 0), tickMs: 200 };
-    servers.set(id, await startZooKeeper({ ...options, config: { ...config, myid: String(id) } }));
+    const options = { directory: join(directory, `zookeeper-${id}`), port: clientPorts.get(id), tickMs: 200 };
+    const peers = IDS.map((to) => [`server.${to}`, `127.0.0.1:${portsOf(id, to).quorum}:${portsOf(id, to).election}`]);
+    const own = { ...Object.fromEntries(peers), myid: String(id) };
+    servers.set(id, await startZooKeeper({ ...options, config: { ...config, ...own } }));
   }
 
   async function modeOf(id: number) {
@@ -54,7 +80,15 @@ export async function startEnsemble(directory: string) {
     signal(ids: number[], signal: 'SIGSTOP' | 'SIGCONT') {
       for (const id of ids) process.kill((servers.get(id) as LocalZooKeeper).pid, signal);
     },
-    stop: () => ensemble.kill(IDS),
+    /** Cuts the links between these pairs of servers and repairs the rest. Gives whether an earlier cut held bytes back. */
+    async cutLinks(cuts: Cuts): Promise<boolean> {
+      proxies.postMessage(cuts);
+      return (await once(proxies, 'message'))[0];
+    },
+    async stop() {
+      await ensemble.kill(IDS);
+      await proxies.terminate();
+    },
   };
   await ensemble.start(IDS);
   await ensemble.whole();

@@ -4,12 +4,10 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { Command, InvalidArgumentError } from 'commander';
 import { startMinio } from '../harness/minio.ts';
+import { bundleActor } from './actor-process.ts';
 import { startEnsemble } from './ensemble.ts';
-import { FULL_CAST } from './plan.ts';
-import { bundleActor } from './player.ts';
+import { SIZES } from './plan.ts';
 import { faultRun, type RunResult } from './run.ts';
-
-const LOAD = { cast: FULL_CAST, batch: 1000, bodyBytes: 100, paceMs: 50, sweepMs: 6000, dedupeWindowMs: 30_000 };
 
 function number(rule: string, holds: (value: number) => boolean) {
   return (text: string) => {
@@ -22,6 +20,8 @@ const {
   seed: first,
   minutes,
   runs,
+  small,
+  keepGoing,
 } = new Command('npm run faults --')
   .description('Runs bucketline under faults, and checks that it keeps its promises.')
   .option('--seed <n>', 'chooses the faults', number('a whole number', Number.isSafeInteger), randomInt(1_000_000))
@@ -37,10 +37,14 @@ const {
     number('1 or more', (n) => Number.isInteger(n) && n > 0),
     1,
   )
+  .option('--small', 'uses four processes and a light load, for a busy machine')
+  .option('--keep-going', 'goes on after a violation, to find those of other kinds')
   .parse()
   .opts();
 
 const sum = (figures: Record<string, number>) => Object.values(figures).reduce((a, b) => a + b, 0);
+const passed = ({ violations, unexercised }: RunResult) => violations.length + unexercised.length === 0;
+const inWords = (name: string) => name.replace(/[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
 
 function print(title: string, results: RunResult[], part: 'faults' | 'counts'): void {
   const totals = new Map<string, number>();
@@ -49,7 +53,7 @@ function print(title: string, results: RunResult[], part: 'faults' | 'counts'): 
   }
   console.log(`\n${title}`);
   for (const [name, count] of part === 'faults' ? [...totals].sort() : totals) {
-    console.log(`${count.toLocaleString('en').padStart(12)}  ${name.replace(/[A-Z]/g, (c) => ` ${c.toLowerCase()}`)}`);
+    console.log(`${count.toLocaleString('en').padStart(12)}  ${inWords(name)}`);
   }
 }
 
@@ -66,22 +70,28 @@ try {
     const began = performance.now();
     process.stdout.write(`Seed ${seed}: `);
     const result = await faultRun({
-      ...LOAD,
+      ...(small ? SIZES.small : SIZES.full),
       ensemble,
       s3: s3.env,
       actor,
       directory,
       seed,
+      keepGoing,
       durationMs: minutes * 60_000,
     });
-    const { faults, counts, violations } = result;
+    const { faults, counts, violations, unexercised } = result;
     const seconds = Math.round((performance.now() - began) / 1000);
     results.push(result);
     console.log(
-      `${sum(faults)} faults, ${counts.accepted} messages, ${seconds} s, ${violations.length ? 'FAILED' : 'passed'}`,
+      `${sum(faults)} faults, ${counts.accepted} messages, ${seconds} s, ${passed(result) ? 'passed' : 'FAILED'}`,
     );
-    if (violations.length === 0) await rm(join(directory, `history-${seed}.jsonl`));
-    else console.log(`\n${violations.join('\n\n')}\n\nAgain: npm run faults -- --seed ${seed} --minutes ${minutes}\n`);
+    if (passed(result)) await rm(join(directory, `history-${seed}.jsonl`));
+    else {
+      const report = violations.join('\n\n') || `No case came up of: ${unexercised.map(inWords).join(', ')}.`;
+      console.log(
+        `\n${report}\n\nAgain: npm run faults -- --seed ${seed} --minutes ${minutes}${small ? ' --small' : ''}\n`,
+      );
+    }
   }
 } finally {
   await Promise.all([ensemble.stop(), s3.stop()]);
@@ -89,7 +99,7 @@ try {
 
 print(`Faults: ${results.reduce((total, { faults }) => total + sum(faults), 0)}`, results, 'faults');
 print('Checked', results, 'counts');
-const failed = results.filter(({ violations }) => violations.length > 0).length;
+const failed = results.filter((result) => !passed(result)).length;
 if (failed === 0) await rm(directory, { recursive: true });
 console.log(
   failed ? `\n${failed} of ${runs} runs FAILED. Their histories are in ${directory}.` : '\nEvery promise was kept.',

@@ -11,7 +11,7 @@ export function seeded(seed: number, name = '') {
     x ^= x + Math.imul(x ^ (x >>> 7), x | 61);
     return ((x ^ (x >>> 14)) >>> 0) / 2 ** 32;
   };
-  /** Both ends included. */
+  /** Both ends are included. */
   const between = (least: number, most: number) => least + Math.floor(next() * (most - least + 1));
   return {
     between,
@@ -23,4 +23,9 @@ export function seeded(seed: number, name = '') {
         .sort((a, b) => a.rank - b.rank)
         .map(({ item }) => item),
   };
+}
+
+/** Gives the items in random order, again and again, so that each comes up as often as the others. */
+export function* shuffledForever<T>(random: Random, items: readonly T[]): Generator<T, never> {
+  for (;;) yield* random.shuffled(items);
 }

@@ -1,12 +1,40 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { ActorProcess } from './actor-process.ts';
+import { type Cluster, type ClusterOptions, startCluster } from './cluster.ts';
 import type { Ensemble } from './ensemble.ts';
-import { FAULTS, SERVER_FAULTS } from './faults.ts';
-import type { Player } from './player.ts';
+import { FAULTS, isEnsembleFault } from './faults.ts';
+import { READ_ACTIONS, WRITE_ACTIONS } from './history.ts';
+import { BULK_QUEUES, DISTANCES, OPERATED_QUEUES } from './plan.ts';
 import { seeded } from './random.ts';
-import { type Blow, schedule } from './schedule.ts';
-import { startTroupe, type Troupe, type TroupeOptions } from './troupe.ts';
+import { testRecovery } from './recovery.ts';
+import { type ScheduledFault, schedule } from './schedule.ts';
 
-export interface RunOptions extends Omit<TroupeOptions, 'zookeepers' | 'stuck' | 'midnightInMs'> {
+/** The load goes on after the faults until the checker has judged a case of each of these. */
+const FROM_LOAD = [
+  ...[...WRITE_ACTIONS, ...READ_ACTIONS].map((action) => `${action}Calls`),
+  'acknowledged',
+  'dueOrderKept',
+  'priorityKept',
+  'deadLetters',
+  'refusedSkips',
+  'purgedMessages',
+  'sentWhilePaused',
+  'copiesOfCountedReplays',
+  'abortedRunsWaitedFor',
+  'tokensOfRecreatedQueues',
+  'lockHolders',
+  'sequenceNumbers',
+  'barrierRounds',
+  'fanIns',
+  'failedMembers',
+  'failuresReplacedBySuccess',
+  'refusedSkipsOfMembers',
+];
+/** These come from `testRecovery`. Stalls of the machine can keep the last two from being judged. */
+const FROM_RECOVERY = ['leasesKeptWhileBlocked', 'resumedAfterDeath', 'resumedAfterOutage'];
+
+export interface RunOptions
+  extends Omit<ClusterOptions, 'zookeepers' | 'queues' | 'distances' | 'stuck' | 'midnightInMs'> {
   ensemble: Ensemble;
   /** How long faults keep coming. */
   durationMs: number;
@@ -15,61 +43,76 @@ export interface RunOptions extends Omit<TroupeOptions, 'zookeepers' | 'stuck' |
 export interface RunResult {
   faults: Record<string, number>;
   counts: Record<string, number>;
-  /** Empty if the promises were kept. */
+  /** It is empty if the promises were kept. */
   violations: string[];
+  /** The kinds of case that never came up, so that their rules passed without being tried. */
+  unexercised: string[];
 }
 
 export async function faultRun(options: RunOptions): Promise<RunResult> {
-  const { ensemble, seed, durationMs, cast } = options;
-  const troupe = await startTroupe({
+  const { ensemble, durationMs } = options;
+  const cluster = await startCluster({
     ...options,
     zookeepers: ensemble.addresses,
+    queues: [...BULK_QUEUES, ...OPERATED_QUEUES],
+    distances: DISTANCES,
     stuck: true,
     midnightInMs: durationMs * 0.7,
   });
-  const faults: RunResult['faults'] = {};
-  const deal = async (blow: Blow) => {
-    if (troupe.checker.violations.length > 0) return;
-    if (await strike(blow, troupe, options)) faults[blow.kind] = (faults[blow.kind] ?? 0) + 1;
-  };
+  const missing = (names: string[]) => names.filter((name) => !cluster.checker.counts[name]);
   try {
-    const began = performance.now();
-    const underWay: Promise<void>[] = [];
-    let servers = Promise.resolve();
-    for (const blow of schedule(seed, durationMs, cast).sort((a, b) => a.atMs - b.atMs)) {
-      if (troupe.checker.violations.length > 0) break;
-      await sleep(Math.max(0, began + blow.atMs - performance.now()));
-      if (blow.kind in SERVER_FAULTS) servers = servers.then(() => deal(blow));
-      else underWay.push(deal(blow));
-      // A failure is thrown below, once the other faults have been mended.
-      servers.catch(() => {});
-    }
-    await Promise.all(underWay);
-    await servers;
+    const faults = await injectFaults(cluster, options);
     await ensemble.whole();
-    await troupe.finish();
-    return { faults, counts: troupe.checker.counts, violations: troupe.verdict() };
+    cluster.endFaults();
+    if (!cluster.stopped()) await testRecovery(cluster, ensemble);
+    await cluster.untilNone(() => missing(FROM_LOAD).length);
+    await cluster.drain();
+    const unexercised = missing([...FROM_LOAD, ...FROM_RECOVERY]);
+    return { faults, counts: cluster.checker.counts, violations: cluster.verdict(), unexercised };
   } finally {
-    await troupe.close();
+    await cluster.close();
   }
 }
 
-async function strike(blow: Blow, troupe: Troupe, { ensemble, seed }: RunOptions): Promise<boolean> {
-  const { kind, everyone, lastsMs, atMs } = blow;
+/** Goes through the seed's schedule, and gives how many faults of each kind did harm. */
+async function injectFaults(cluster: Cluster, options: RunOptions): Promise<RunResult['faults']> {
+  const { seed, durationMs, layout } = options;
+  const counts: RunResult['faults'] = {};
+  const injectAndCount = async (fault: ScheduledFault) => {
+    if (!cluster.stopped() && (await inject(fault, cluster, options)))
+      counts[fault.kind] = (counts[fault.kind] ?? 0) + 1;
+  };
+  const began = performance.now();
+  const underWay: Promise<void>[] = [];
+  let onEnsemble = Promise.resolve();
+  for (const fault of schedule(seed, durationMs, layout).sort((a, b) => a.atMs - b.atMs)) {
+    if (cluster.stopped()) break;
+    await sleep(Math.max(0, began + fault.atMs - performance.now()));
+    if (isEnsembleFault(fault.kind)) onEnsemble = onEnsemble.then(() => injectAndCount(fault));
+    else underWay.push(injectAndCount(fault));
+    // A failure is thrown below, once the other faults have been repaired.
+    onEnsemble.catch(() => {});
+  }
+  await Promise.all(underWay);
+  await onEnsemble;
+  return counts;
+}
+
+async function inject(fault: ScheduledFault, cluster: Cluster, { ensemble, seed }: RunOptions): Promise<boolean> {
+  const { kind, everyone, lastsMs, atMs } = fault;
   const random = seeded(seed, `${kind} ${atMs}`);
-  const victim = troupe.players.get(blow.victim) as Player;
+  const target = cluster.actors.get(fault.target) as ActorProcess;
   const stepMs = kind === 'step-zookeeper-clock' ? random.between(-300, 300) : undefined;
-  const wide = kind in SERVER_FAULTS || stepMs !== undefined || (everyone && /^(s3|drop)-|-connections$/.test(kind));
-  const about = { kind, process: wide ? undefined : victim.name, stepMs };
-  troupe.record({ e: 'fault', ...about });
-  const harmed = await FAULTS[kind]?.({
-    ensemble,
-    victim,
-    reached: wide ? [...troupe.players.values()] : [victim],
-    random,
-    last: () => sleep(lastsMs),
-    stepClock: () => troupe.stepClock(stepMs ?? 0),
-  });
-  troupe.record({ e: 'mended', ...about });
+  const wide = isEnsembleFault(kind) || stepMs !== undefined || (everyone && /^(s3|drop)-|-connections$/.test(kind));
+  const harmed = await cluster.withFault({ kind, process: wide ? undefined : target.name, stepMs }, async () =>
+    FAULTS[kind]?.({
+      ensemble,
+      target,
+      reached: wide ? [...cluster.actors.values()] : [target],
+      random,
+      lastsMs,
+      stepClock: () => cluster.stepClock(stepMs ?? 0),
+    }),
+  );
   return harmed !== false;
 }

@@ -6,9 +6,9 @@ import { silent } from '../../lib/core/logger.ts';
 import { ZooKeeper } from '../../lib/zookeeper/index.ts';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
 import { temporaryDirectory } from '../zookeeper/fixtures.ts';
-import { type Cast, QUEUE_NAMES } from './plan.ts';
-import { bundleActor, sharedS3 } from './player.ts';
-import { startTroupe } from './troupe.ts';
+import { bundleActor, sharedS3 } from './actor-process.ts';
+import { startCluster } from './cluster.ts';
+import { BULK_QUEUES, type Layout } from './plan.ts';
 
 const MINUTES = Number(process.env.BUCKETLINE_TEST_STEADY_MINUTES ?? 20);
 const SAMPLES = 80;
@@ -16,7 +16,7 @@ const SAMPLES = 80;
 const RECEIPT_SLOTS = 4;
 
 // Fan-ins are left out, since each is kept for a day.
-const CAST: Cast = {
+const LAYOUT: Layout = {
   a: ['producer', 'lock', 'barrier'],
   b: ['worker', 'puller', 'sequence'],
   c: ['worker', 'operator', 'lock', 'barrier'],
@@ -32,19 +32,21 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
   timeout: (MINUTES + 10) * 60_000,
 }, async () => {
   const directory = await temporaryDirectory();
-  // A server of its own, so that all that it counts is this test's.
+  // It has a server of its own, so that all that it counts is this test's.
   const config = { '4lw.commands.whitelist': '*', forceSync: 'no' };
   const server = await startZooKeeper({ directory, tickMs: 200, config });
   onTestFinished(() => server.stop());
-  const troupe = await startTroupe({
+  const cluster = await startCluster({
     directory,
     actor: await bundleActor(directory),
     zookeepers: [server.address],
     s3: sharedS3(),
     seed: 1,
-    cast: CAST,
+    layout: LAYOUT,
+    queues: BULK_QUEUES,
+    distances: [{ zookeeperMs: 0, s3Ms: 0 }],
     batch: 40,
-    // Large enough for a worker that kept its segments to show it.
+    // This is large enough for a worker that kept its segments to show it.
     bodyBytes: 16_000,
     paceMs: 1500,
     sweepMs: 600_000,
@@ -52,14 +54,14 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
     stuck: false,
     midnightInMs: MINUTES * 30_000,
   });
-  onTestFinished(() => troupe.close());
-  const zookeeper = new ZooKeeper({ servers: server.address, root: troupe.root, logger: silent });
+  onTestFinished(() => cluster.close());
+  const zookeeper = new ZooKeeper({ servers: server.address, root: cluster.root, logger: silent });
   onTestFinished(() => zookeeper.close());
 
   async function sample() {
     const gauges = {};
-    for (const [name, player] of troupe.players) {
-      const { heapBytes, sockets } = await player.measure();
+    for (const [name, actor] of cluster.actors) {
+      const { heapBytes, sockets } = await actor.measure();
       Object.assign(gauges, {
         [`heapMiB ${name}`]: Math.round(heapBytes / 2 ** 20 / 0.1) / 10,
         [`sockets ${name}`]: sockets,
@@ -72,9 +74,9 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
     const report = await fourLetterWord('mntr', server.address);
     const counted = (name) => Number(new RegExp(`^zk_${name}\\t(\\d+)`, 'm').exec(report)[1]);
     let objects = 0;
-    for (const queue of QUEUE_NAMES) {
+    for (const queue of BULK_QUEUES) {
       const listing = { Bucket: process.env.BUCKETLINE_S3_BUCKET, Prefix: `${queue}/` };
-      for await (const page of paginateListObjectsV2({ client: troupe.s3 }, listing))
+      for await (const page of paginateListObjectsV2({ client: cluster.s3 }, listing))
         objects += page.Contents?.length ?? 0;
     }
     return { ...gauges, watches: counted('watch_count'), znodes: counted('znode_count') - receipts, objects, receipts };
@@ -84,7 +86,8 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
   for (const began = performance.now(); samples.length < SAMPLES; samples.push(await sample())) {
     await sleep(Math.max(0, began + ((samples.length + 1) * MINUTES * 60_000) / SAMPLES - performance.now()));
   }
-  await troupe.finish();
+  cluster.endFaults();
+  await cluster.drain();
 
   const quarters = Object.keys(samples[0]).map((name) => {
     const values = samples.map((gauges) => gauges[name]);
@@ -93,8 +96,8 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
   console.log(
     ['Medians of each quarter:', ...quarters.map(([name, medians]) => `${name}: ${medians.join(', ')}`)].join('\n'),
   );
-  console.log(troupe.checker.counts);
-  expect(troupe.verdict().join('\n\n')).toBe('');
+  console.log(cluster.checker.counts);
+  expect(cluster.verdict().join('\n\n')).toBe('');
   for (const [name, [, second, , last]] of quarters.filter(([name]) => name !== 'receipts')) {
     expect.soft(last, name).toBeLessThanOrEqual(second * (1 + ALLOWED.share) + ALLOWED[name.split(' ')[0]]);
   }

@@ -1,74 +1,97 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type LeasedMessage, type Message, PermanentError, RetryAfter, type Worker } from '../../../lib/index.ts';
-import { machineTime } from '../history.ts';
-import { PULLED, QUEUE_NAMES, QUEUES, type QueueName, STUCK } from '../plan.ts';
-import { checksum, codeOf, repeat, type Stage, tolerate } from './stage.ts';
+import { checksum, machineTime, type Reference } from '../history.ts';
+import {
+  JOBS,
+  LEASE_MS,
+  OPERATED_CONCURRENCY,
+  OPERATED_QUEUES,
+  PROBE_QUEUE,
+  PULLED,
+  QUEUES,
+  type QueueName,
+  SESSION_TIMEOUT_MS,
+  SHARED_QUEUES,
+  STUCK,
+} from '../plan.ts';
+import { type Actor, blockEventLoop, codeOf, referenceTo, repeat, tolerate } from './actor.ts';
 
-const LEASE_MS = 700;
-/** What a dead worker held is retried one at a time, so larger batches would slow the run. */
+/** What a dead worker held may be retried one at a time, so larger batches would slow the run. */
 const MAX_MESSAGES = 100;
-const SHARED = QUEUE_NAMES.filter((name) => name !== PULLED);
+const JOB_CONCURRENCY = 8;
 
 type Delivered = Message | LeasedMessage;
 
-/** How long a handler takes, and when its lease can end if it is a pulled one. */
-type Terms = { sleepMs: number; until?: number };
+/** Who runs a handler, and what the handler does between reading the bodies and choosing its outcome. */
+interface RunOptions {
+  worker?: number;
+  /** A pulled lease cannot end before this. */
+  until?: number;
+  /** It may give how long it blocked the event loop. */
+  work(): Promise<number | undefined>;
+}
 
-const nameOf = (message: Delivered) => message.attributes.m as string;
+export function worker(actor: Actor): void {
+  const { line, random, controls } = actor;
+  const pause = (ms: number) => async () => void (ms > 0 && !controls.faultsEnded && (await sleep(ms)));
 
-export function worker(stage: Stage): void {
-  for (const name of SHARED) {
-    const queue = stage.line.queue(name);
-    const handleBatch = async (messages: Message[]) => {
-      const failure = await handle(stage, name, messages, {
-        sleepMs: messages.length > 1 ? stage.random.between(0, 15) : 0,
-      });
-      if (failure?.permanent) throw new PermanentError('It is meant to fail for good.');
-      return { failed: failure ? [failure.message.id] : [] };
-    };
-    const handleOne = async (message: Message) => {
-      const failure = await handle(stage, name, [message], { sleepMs: stage.random.between(10, 300) });
-      if (failure) throw failure.permanent ? new PermanentError('It is meant to fail for good.') : new RetryAfter(20);
-    };
-    listen(
-      stage,
-      queue.consumeBatch(handleBatch, { concurrency: 2, maxMessages: Math.min(stage.batch, MAX_MESSAGES) }),
-    );
+  for (const name of SHARED_QUEUES) {
+    const maxMessages = Math.min(actor.batch, MAX_MESSAGES);
+    startWorker(actor, name, 2, (worker, concurrency) => {
+      const handleBatch = async (messages: Message[]) => {
+        const work = pause(messages.length > 1 ? random.between(0, 15) : 0);
+        const failure = await handle(actor, name, messages, { worker, work });
+        if (failure?.permanent) throw new PermanentError('It is meant to fail for good.');
+        return { failed: failure ? [failure.message.id] : [] };
+      };
+      return line.queue(name).consumeBatch(handleBatch, { concurrency, maxMessages });
+    });
     // This one comes and goes, since it is slow and would keep its groups for as long as it stayed.
-    void repeat(stage, 'worker', 2500, async () => {
-      const visitor = queue.consume(handleOne, { concurrency: 3 });
-      listen(stage, visitor);
-      await sleep(stage.random.between(100, 800));
-      await visitor.stop({ timeoutMs: stage.random.pick([0, 1000]) });
+    void repeat(actor, 'worker', 2500, async () => {
+      const stop = startSingleWorker(actor, name, 3, () => pause(random.between(10, 300))());
+      await sleep(random.between(100, 800));
+      await stop(random.pick([0, 1000]));
     });
   }
+
+  for (const name of OPERATED_QUEUES.filter((name) => actor.queues.includes(name))) {
+    const settings = QUEUES[name];
+    startSingleWorker(actor, name, OPERATED_CONCURRENCY, async () => {
+      if (actor.draining.aborted) return;
+      // Now and then it ignores its signal, and runs on long after its timeout.
+      const overruns = 'handlerTimeoutMs' in settings && random.chance(0.04);
+      await sleep(overruns ? 3 * settings.handlerTimeoutMs : random.between(5, 60));
+    });
+  }
+  probe(actor);
 }
 
-function listen(stage: Stage, worker: Worker): void {
-  const acked = new Map<number, { m: string }[]>();
-  const flush = () => {
-    for (const [token, messages] of acked) stage.record({ e: 'acked', token, messages });
-    stage.record({ e: 'worked', role: 'worker' });
-    acked.clear();
-  };
-  worker.on('error', (error) => tolerate(stage, error));
-  worker.on('completed', (message) => {
-    if (acked.size === 0) setImmediate(flush);
-    const messages = acked.get(message.fencingToken) ?? [];
-    messages.push({ m: nameOf(message) });
-    acked.set(message.fencingToken, messages);
+/** Runs the jobs that the driver sends. Each either blocks the event loop, or lasts until the driver ends it. */
+export function longJobs(actor: Actor): void {
+  startSingleWorker(actor, JOBS, JOB_CONCURRENCY, async ({ attributes, signal }) => {
+    const ended = () => Number(attributes.number) <= actor.controls.jobsEnded;
+    if (attributes.blocks && !ended()) {
+      const blockedMs = 1.5 * SESSION_TIMEOUT_MS;
+      blockEventLoop(blockedMs);
+      // If the lease was lost meanwhile, this lets the worker find out.
+      await sleep(100);
+      return blockedMs;
+    }
+    while (!ended() && !signal.aborted) await sleep(50);
   });
+  probe(actor);
 }
 
-export function puller(stage: Stage): void {
-  const { random, record } = stage;
+export function puller(actor: Actor): void {
+  const { random, record, controls } = actor;
 
   async function settle(name: QueueName, message: LeasedMessage, leaseMs: number, until: number): Promise<boolean> {
-    const queue = stage.line.queue(name);
-    const answer = { token: message.fencingToken, messages: [{ m: nameOf(message) }] };
-    if (random.chance(0.1)) await queue.extend(message.lease, { leaseMs: leaseMs + LEASE_MS });
-    const sleepMs = random.between(0, random.chance(0.05) ? 3 * LEASE_MS : 30);
-    const failure = await handle(stage, name, [message], { sleepMs, until });
+    const queue = actor.line.queue(name);
+    const answer = { token: message.fencingToken, messages: [referenceTo(message)] };
+    if (random.chance(0.1)) await queue.extend(message.lease, { leaseMs: leaseMs + LEASE_MS.short });
+    const sleepMs = random.between(0, random.chance(0.05) ? 3 * LEASE_MS.short : 30);
+    const work = async () => void (controls.faultsEnded || (await sleep(sleepMs)));
+    const failure = await handle(actor, name, [message], { work, until });
     if (failure) return queue.fail(message.lease, { permanent: failure.permanent }).then(() => false);
     await queue.ack(message.lease).catch((error) => {
       if (codeOf(error) === 'LEASE_LOST') record({ e: 'refused', ...answer });
@@ -79,62 +102,119 @@ export function puller(stage: Stage): void {
   }
 
   async function pull(name: QueueName): Promise<boolean> {
-    // The run has to end even on a machine so slow that every short lease runs out.
-    const leaseMs = stage.orders.calm ? 20_000 : random.pick([LEASE_MS, 2 * LEASE_MS]);
+    const leaseMs = controls.faultsEnded ? LEASE_MS.afterFaults : random.pick([1, 2]) * LEASE_MS.short;
     const until = machineTime() + leaseMs;
-    const messages = await stage.line.queue(name).lease({ maxMessages: 3, waitMs: 300, leaseMs });
+    const messages = await actor.line.queue(name).lease({ maxMessages: 3, waitMs: 300, leaseMs });
     const settling = messages.map((message) =>
-      settle(name, message, leaseMs, until).catch((error) => tolerate(stage, error)),
+      settle(name, message, leaseMs, until).catch((error) => tolerate(actor, error)),
     );
     return (await Promise.all(settling)).includes(true);
   }
 
-  void repeat(stage, 'puller', 150, () => pull(random.pick(SHARED)));
-  void repeat(stage, 'puller', 50, () => pull(PULLED));
+  void repeat(actor, 'puller', 150, () => pull(random.pick(SHARED_QUEUES)));
+  void repeat(actor, 'puller', 50, () => pull(PULLED));
+}
+
+/** Shows, once the faults have ended, that this process is getting processor time and answers from both stores. */
+function probe(actor: Actor): void {
+  // One process may get all the long jobs, so for that role a probe is proof enough that it works.
+  void repeat(actor, 'longJobs', 600, async () => {
+    if (!actor.controls.faultsEnded) return false;
+    await actor.line.queue(PROBE_QUEUE).enqueue('probe');
+    actor.record({ e: 'probed' });
+    return true;
+  });
+}
+
+/** Starts a worker that takes one message at a time, and gives the function that stops it. */
+function startSingleWorker(
+  actor: Actor,
+  name: QueueName,
+  slots: number,
+  work: (message: Message) => ReturnType<RunOptions['work']>,
+) {
+  return startWorker(actor, name, slots, (worker, concurrency) => {
+    const handleOne = async (message: Message) => {
+      const failure = await handle(actor, name, [message], { worker, work: () => work(message) });
+      if (failure) throw failure.permanent ? new PermanentError('It is meant to fail for good.') : new RetryAfter(20);
+    };
+    return actor.line.queue(name).consume(handleOne, { concurrency });
+  });
+}
+
+/** Has `consume` start a worker, and records what the worker reports. Gives the function that stops it. */
+function startWorker(
+  actor: Actor,
+  queue: QueueName,
+  concurrency: number,
+  consume: (number: number, concurrency: number) => Worker,
+) {
+  const { record } = actor;
+  const number = actor.nextNumber();
+  record({ e: 'consuming', queue, worker: number, concurrency });
+  const worker = consume(number, concurrency);
+
+  // The messages of a batch are reported one by one, and are recorded in one line.
+  const acked = new Map<number, Reference[]>();
+  const flush = () => {
+    for (const [token, messages] of acked) record({ e: 'acked', token, messages });
+    record({ e: 'worked', role: 'worker' });
+    acked.clear();
+  };
+  worker.on('error', (error) => tolerate(actor, error));
+  worker.on('completed', (message) => {
+    if (acked.size === 0) setImmediate(flush);
+    const messages = acked.get(message.fencingToken) ?? [];
+    messages.push(referenceTo(message));
+    acked.set(message.fencingToken, messages);
+  });
+  return (timeoutMs: number) => {
+    record({ e: 'stopping', worker: number });
+    return worker.stop({ timeoutMs });
+  };
 }
 
 /** Records one run of a handler, and gives the message that it fails, if any. A permanent failure fails them all. */
-async function handle(stage: Stage, queue: QueueName, messages: Delivered[], { sleepMs, until }: Terms) {
-  const { record } = stage;
+async function handle(actor: Actor, queue: QueueName, messages: Delivered[], { worker, until, work }: RunOptions) {
+  const { record } = actor;
   const [head] = messages as [Delivered];
-  const run = stage.nextNumber();
-  const given = messages.map((message) => ({ m: nameOf(message), id: message.id }));
-  record({ e: 'start', queue, run, token: head.fencingToken, until, messages: given });
-  const end = (finished: { m: string; sum: number }[], permanent: string[] = []) => {
+  const run = actor.nextNumber();
+  const isAborted = () => 'signal' in head && head.signal.aborted;
+  record({ e: 'start', queue, run, token: head.fencingToken, worker, until, messages: messages.map(referenceTo) });
+  const end = (finished: (Reference & { sum: number })[], more = {}) => {
     const t = machineTime();
-    record({ e: 'end', run, aborted: 'signal' in head && head.signal.aborted, messages: finished, permanent }, t);
+    record({ e: 'end', run, aborted: isAborted(), messages: finished, ...more }, t);
   };
 
   const bodies = await Promise.all(messages.map((message) => message.bytes())).catch((error) => {
     end([]);
-    if (!('signal' in head && head.signal.aborted)) tolerate(stage, error);
+    if (!isAborted()) tolerate(actor, error);
     throw error;
   });
-  if (sleepMs > 0 && !stage.orders.calm) await sleep(sleepMs);
-  const failure = chooseFailure(stage, queue, messages);
+  const blockedMs = await work();
+  const failure = chooseFailure(actor, queue, messages);
   const from = failure ? messages.indexOf(failure.message) : messages.length;
   const finished = messages.flatMap((message, index) => {
-    if (failure?.permanent || (failure && index >= from && inOneLane(queue, message, failure.message))) return [];
-    return { m: nameOf(message), sum: checksum(bodies[index] as Buffer, message.group, message.priority) };
+    if (failure?.permanent || (failure && index >= from && keepOrder(queue, message, failure.message))) return [];
+    return { ...referenceTo(message), sum: checksum(bodies[index] as Buffer, message.group, message.priority) };
   });
-  end(finished, failure?.permanent ? messages.map(nameOf) : []);
+  end(finished, { permanent: failure?.permanent, blockedMs });
   return failure;
 }
 
-function chooseFailure({ random, orders }: Stage, queue: QueueName, messages: Delivered[]) {
-  const stuck = orders.stuck && queue === STUCK.queue && messages.find(({ group }) => group === STUCK.group);
-  if (orders.calm && !stuck) return undefined;
+function chooseFailure({ random, controls, draining }: Actor, queue: QueueName, messages: Delivered[]) {
+  const stuck = controls.stuck && queue === STUCK.queue && messages.find(({ group }) => group === STUCK.group);
+  // An operated queue's messages go on failing until the drain, so that operators have something to act on.
+  const operated = OPERATED_QUEUES.includes(queue);
+  if (queue === JOBS || (!stuck && (operated ? draining.aborted : controls.faultsEnded))) return undefined;
   const retried = messages.find(({ attempt }) => attempt > 1);
-  const message =
-    stuck ||
-    (retried && random.chance(0.4)
-      ? retried
-      : random.chance(messages.length > 1 ? 0.06 : 0.02) && random.pick(messages));
-  return message ? { message, permanent: messages.length <= 3 && random.chance(0.15) } : undefined;
+  const share = operated ? 0.12 : messages.length > 1 ? 0.06 : 0.02;
+  const message = stuck || (retried && random.chance(0.4) ? retried : random.chance(share) && random.pick(messages));
+  return message ? { message, permanent: messages.length <= 3 && random.chance(operated ? 0.4 : 0.15) } : undefined;
 }
 
-/** When a message of a batch fails, those behind it in its lane do not count as finished. */
-function inOneLane(queue: QueueName, a: Delivered, b: Delivered): boolean {
+/** When a message of a batch fails, those that must keep their order behind it do not count as finished. */
+function keepOrder(queue: QueueName, a: Delivered, b: Delivered): boolean {
   const { ordering } = QUEUES[queue];
   if (ordering === 'none') return a === b;
   return a.priority === b.priority && (ordering === 'strict' || a.group === b.group);

@@ -1,30 +1,32 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { FanInMessage } from '../../../lib/index.ts';
+import { type FanInMessage, type Message, PermanentError, RetryAfter } from '../../../lib/index.ts';
 import { machineTime } from '../history.ts';
 import { FAN_IN_QUEUE } from '../plan.ts';
-import { codeOf, keepMaking, repeat, type Stage, tolerate } from './stage.ts';
+import { type Actor, codeOf, newCall, operate, repeat, repeatUntilDrain, tolerate } from './actor.ts';
 
 const PARTIES = 3;
 const FAN_IN_EVERY_MS = 1000;
-const FAN_IN = { parties: ['a', 'b', 'by-message'], timeoutMs: 2000 };
+const BY_MESSAGE = 'by-message';
+const MEMBERS = ['a', 'b', BY_MESSAGE];
+const RETRY_AFTER_MS = 100;
+/** A late member waits for as long as this many calls take, so that it is as late on a slow machine as on a fast one. */
+const LATE_MEMBER_CALLS = 10;
 
-const newCall = (stage: Stage) => `${stage.name}#${stage.nextNumber()}`;
-
-/** Two callers in each process. */
-function twice(stage: Stage, role: 'lock' | 'sequence' | 'barrier', step: (call: string) => Promise<boolean>): void {
+/** Runs two callers in the process. */
+function twice(actor: Actor, role: 'lock' | 'sequence' | 'barrier', step: (call: string) => Promise<boolean>): void {
   const attempt = () => {
-    const call = newCall(stage);
+    const call = newCall(actor);
     return step(call).catch((error) => {
-      stage.record({ e: 'gave-up', call });
+      actor.record({ e: 'gave-up', call });
       throw error;
     });
   };
-  for (let i = 0; i < 2; i++) void repeat(stage, role, 200, attempt);
+  for (let i = 0; i < 2; i++) void repeat(actor, role, 200, attempt);
 }
 
-export function lock(stage: Stage): void {
-  const { line, record, random } = stage;
-  twice(stage, 'lock', async (call) => {
+export function lock(actor: Actor): void {
+  const { line, record, random } = actor;
+  twice(actor, 'lock', async (call) => {
     record({ e: 'locking', lock: 'lock', call });
     const held = await line.lock('lock').acquire({ timeoutMs: random.pick([0, 100, 5000, 5000]) });
     record({ e: 'locked', lock: 'lock', call, token: held.fencingToken });
@@ -38,9 +40,9 @@ export function lock(stage: Stage): void {
   });
 }
 
-export function sequence(stage: Stage): void {
-  const { line, record } = stage;
-  twice(stage, 'sequence', async (call) => {
+export function sequence(actor: Actor): void {
+  const { line, record } = actor;
+  twice(actor, 'sequence', async (call) => {
     record({ e: 'counting', sequence: 'sequence', call });
     record({ e: 'counted', sequence: 'sequence', call, number: await line.sequence('sequence').next() });
     return true;
@@ -48,9 +50,9 @@ export function sequence(stage: Stage): void {
 }
 
 /** There are more callers than parties, so one is often left for the next round. */
-export function barrier(stage: Stage): void {
-  const { line, record, random } = stage;
-  twice(stage, 'barrier', async (call) => {
+export function barrier(actor: Actor): void {
+  const { line, record, random } = actor;
+  twice(actor, 'barrier', async (call) => {
     record({ e: 'entering', call });
     const timeoutMs = random.pick([200, 5000, 5000]);
     const inside = await line.barrier('barrier', { parties: PARTIES }).enter({ member: call, timeoutMs });
@@ -72,37 +74,76 @@ export function barrier(stage: Stage): void {
 }
 
 /** Every process makes the same fan-ins, and they race to arrive as the same members. */
-export function fanIn(stage: Stage): void {
-  const { line, record, random } = stage;
+export function fanIn(actor: Actor): void {
+  const { line, record, random } = actor;
   const queue = line.queue(FAN_IN_QUEUE);
+  consumeFanInQueue(actor);
+
+  repeatUntilDrain(actor, 'fanIn', FAN_IN_EVERY_MS / 4, async () => {
+    const turn = Math.floor(machineTime() / FAN_IN_EVERY_MS);
+    const name = `fan-in ${turn}`;
+    // One in three often times out. The others wait long enough for their members even on a slow machine.
+    const hurried = turn % 3 === 0;
+    const options = { parties: MEMBERS, timeoutMs: hurried ? 2000 : 15_000 };
+    record({ e: 'creating', fanIn: name, ...options });
+    const began = machineTime();
+    const handle = await line.createFanIn(name, { ...options, queue: FAN_IN_QUEUE, group: name });
+    const createdInMs = Math.min(machineTime() - began, 1000);
+    record({ e: 'created', fanIn: name });
+    const arrive = async (member: string) => {
+      const call = newCall(actor);
+      if (member === BY_MESSAGE) {
+        return void (await queue.enqueue('', { group: call, attributes: { name }, fanIn: { name, member } }));
+      }
+      // Every other fan-in stays open for a while, so that a member can fail, be retried and succeed before it fires.
+      if (member === 'b' && turn % 2 === 0) await sleep(LATE_MEMBER_CALLS * createdInMs + 300);
+      record({ e: 'arriving', fanIn: name, member, call });
+      record({ e: 'arrived', fanIn: name, member, call, ...(await handle.arrive(member, { result: call })) });
+    };
+    await Promise.all(MEMBERS.filter(() => !hurried || random.chance(0.7)).map(arrive));
+    return true;
+  });
+}
+
+/** Takes the fan-ins' own messages, and those of their members, which it often fails and then skips or retries. */
+function consumeFanInQueue(actor: Actor): void {
+  const { record, random } = actor;
+  const queue = actor.line.queue(FAN_IN_QUEUE);
+  const failedOnce = new Set<string>();
+
+  function runMember({ id }: Message, fanIn: string): string {
+    if (!failedOnce.delete(id) && !actor.draining.aborted && random.chance(0.7)) {
+      const permanent = random.chance(0.5);
+      failedOnce.add(id);
+      record({ e: 'member-failed', fanIn, member: BY_MESSAGE, permanent });
+      throw permanent ? new PermanentError('It is meant to fail for good.') : new RetryAfter(RETRY_AFTER_MS);
+    }
+    const call = newCall(actor);
+    record({ e: 'arriving', fanIn, member: BY_MESSAGE, call });
+    return call;
+  }
 
   const worker = queue.consume(
     async (message) => {
+      if (message.attributes.name) return runMember(message, message.attributes.name);
       const { name: fanIn, outcome, arrivals } = await message.json<FanInMessage<string>>();
-      if (!outcome) {
-        const call = newCall(stage);
-        record({ e: 'arriving', fanIn, member: 'by-message', call });
-        return call;
-      }
-      const calls = arrivals.map(({ member, result }) => ({ member, call: result as string }));
+      const calls = arrivals.map(({ member, failed, result }) => ({ member, failed, call: result }));
       return record({ e: 'fired', fanIn, id: message.id, outcome, arrivals: calls });
     },
     { concurrency: 4 },
   );
-  worker.on('error', (error) => tolerate(stage, error));
-
-  keepMaking(stage, 'fanIn', FAN_IN_EVERY_MS / 2, async () => {
-    const name = `fan-in ${Math.floor(machineTime() / FAN_IN_EVERY_MS)}`;
-    record({ e: 'creating', fanIn: name, ...FAN_IN });
-    const handle = await line.createFanIn(name, { ...FAN_IN, queue: FAN_IN_QUEUE });
-    record({ e: 'created', fanIn: name });
-    const arrive = async (member: string) => {
-      if (member === 'by-message') return void (await queue.enqueue({ name }, { fanIn: { name, member } }));
-      const arrival = { fanIn: name, member, call: newCall(stage) };
-      record({ e: 'arriving', ...arrival });
-      record({ e: 'arrived', ...arrival, ...(await handle.arrive(member, { result: arrival.call })) });
-    };
-    await Promise.all(FAN_IN.parties.filter(() => random.chance(0.7)).map(arrive));
-    return true;
+  worker.on('error', (error) => tolerate(actor, error));
+  worker.on('completed', ({ attributes: { name } }) => {
+    if (name) record({ e: 'member-acked', fanIn: name, member: BY_MESSAGE });
   });
+  worker.on('failed', async ({ id, attributes: { name } }, _, exhausted) => {
+    if (!name) return;
+    // A skip comes at about the time of the retry, and may win or lose against it.
+    await sleep(random.between(0, RETRY_AFTER_MS));
+    const action = exhausted && random.chance(0.7) ? 'retry' : 'skip';
+    const member = { fanIn: name, name: BY_MESSAGE };
+    await operate<unknown>(actor, { queue: FAN_IN_QUEUE, action, member }, () => queue[action](id));
+  });
+
+  void repeat(actor, 'fanIn', 1500, () => Promise.all([queue.retry(), queue.redrive()]));
 }

@@ -1,25 +1,25 @@
 import { readdirSync, statSync } from 'node:fs';
 import { connect, type Line } from '../../../lib/index.ts';
 import { recorder } from '../history.ts';
-import type { Orders, Part } from '../plan.ts';
+import type { ActorConfig, Controls } from '../plan.ts';
 import { seeded } from '../random.ts';
-import { puller, worker } from './consumers.ts';
+import { type Actor, blockEventLoop, tolerate } from './actor.ts';
+import { longJobs, puller, worker } from './consumers.ts';
 import { barrier, fanIn, lock, sequence } from './coordinators.ts';
-import { operator, sweeper } from './housekeepers.ts';
+import { operator, recreator, sweeper } from './operator.ts';
 import { producer } from './producer.ts';
-import { type Stage, tolerate } from './stage.ts';
 
-// One process of a fault run. It plays its roles until it is killed.
+// This is one process of a fault run. It carries out its roles until it is killed.
 
-const ROLES = { producer, worker, puller, operator, sweeper, lock, sequence, barrier, fanIn };
+const ROLES = { producer, worker, puller, operator, sweeper, longJobs, recreator, lock, sequence, barrier, fanIn };
 
-const part: Part = JSON.parse(process.argv[2] as string);
-const record = recorder(part.history, part.name);
-const resting = new AbortController();
-const making: Promise<void>[] = [];
+const config: ActorConfig = JSON.parse(process.argv[2] as string);
+const record = recorder(config.history, config.name);
+const draining = new AbortController();
+const loadLoops: Promise<void>[] = [];
 
 const TrueDate = Date;
-const skewedNow = () => TrueDate.now() + part.orders.skewMs;
+const skewedNow = () => TrueDate.now() + config.controls.skewMs;
 globalThis.Date = new Proxy(TrueDate, {
   construct: (_, args) => Reflect.construct(TrueDate, args.length > 0 ? args : [skewedNow()]),
   get: (_, name) => (name === 'now' ? skewedNow : Reflect.get(TrueDate, name)),
@@ -34,34 +34,35 @@ function gauges() {
   return { heapBytes: heapUsed + arrayBuffers, sockets: sockets.length };
 }
 
-async function rest(): Promise<void> {
-  resting.abort();
-  await Promise.all(making);
-  process.send?.('rested');
+async function stopLoad(): Promise<void> {
+  draining.abort();
+  await Promise.all(loadLoops);
+  process.send?.('stopped');
 }
 
 process.on('disconnect', () => process.exit());
-process.on('message', (message: Orders | 'measure' | 'rest') => {
+process.on('message', (message: Controls | { blockMs: number } | 'measure' | 'stop its load') => {
   if (message === 'measure') process.send?.(gauges());
-  else if (message === 'rest') void rest();
-  else Object.assign(part.orders, message);
+  else if (message === 'stop its load') void stopLoad();
+  else if ('blockMs' in message) blockEventLoop(message.blockMs);
+  else Object.assign(config.controls, message);
 });
 
-async function play(): Promise<void> {
+async function start(): Promise<void> {
   let line: Line | undefined;
   while (!line) line = await connect().catch((error) => void tolerate({ record }, error));
   let number = 0;
-  const stage: Stage = {
-    ...part,
+  const actor: Actor = {
+    ...config,
     line,
     record,
-    random: seeded(part.seed, part.name),
+    random: seeded(config.seed, config.name),
     nextNumber: () => number++,
-    rested: resting.signal,
-    making,
+    draining: draining.signal,
+    loadLoops,
   };
-  for (const role of part.roles) ROLES[role](stage);
-  process.send?.('playing');
+  for (const role of config.roles) ROLES[role](actor);
+  process.send?.('started');
 }
 
-void play();
+void start();

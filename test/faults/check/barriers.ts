@@ -12,7 +12,7 @@ interface Round {
   broken: boolean;
 }
 
-/** Nobody is in before all have come, nobody is out before all are done, and one member is the last. */
+/** Checks that nobody is in before all have come or out before all are done, and that one member is the last. */
 export class Barriers {
   readonly counts = { barrierRounds: 0 };
   readonly #context: Context;

@@ -2,18 +2,19 @@ import type { Event, EventOf } from '../history.ts';
 import type { Context } from './context.ts';
 import type { Messages } from './messages.ts';
 import type { Order } from './order.ts';
-import { Owners, type Tenure } from './owners.ts';
+import { type Hold, Owners } from './owners.ts';
 import type { Tracked } from './tracked.ts';
 
-/** What consumers were given and told. A message may come many times, but never again once it is acknowledged. */
+/** Checks what consumers were given and told. A message may come many times, but never once it is acknowledged. */
 export class Deliveries {
-  readonly counts = { deliveries: 0, acknowledged: 0, handledAgain: 0, overtakenRuns: 0, deadLetters: 0 };
+  readonly counts = { deliveries: 0, acknowledged: 0, handledAgain: 0, overtakenRuns: 0 };
   readonly #context: Context;
   readonly #messages: Messages;
   readonly #order: Order;
   readonly #owners: Owners;
-  readonly #runs = new Map<string, Tenure & { messages: Tracked[] }>();
-  readonly #letters = new Set<string>();
+  readonly #runs = new Map<string, Hold & { messages: Tracked[] }>();
+  /** The messages that operators have tried to release. */
+  readonly #released = new Set<string | undefined>();
 
   constructor(context: Context, messages: Messages, order: Order) {
     this.#context = context;
@@ -27,12 +28,13 @@ export class Deliveries {
     if (event.e === 'end') this.#end(event);
     if (event.e === 'acked') for (const { m } of event.messages) this.#acked(m, event.token);
     if (event.e === 'refused') for (const { m } of event.messages) this.#refused(m, event.token);
-    if (event.e === 'dead') this.#dead(event);
+    if (event.e === 'operating' && event.action === 'release') this.#released.add(event.m);
   }
 
   #start({ by, t, run: number, token, until, messages }: EventOf<'start'>): void {
     const run = { by, token, until, since: t, name: messages[0]?.m ?? '', messages: [] as Tracked[] };
-    const lanes = new Map<string, Tracked[]>();
+    const startedAt = this.#context.position();
+    const streams = new Map<string, Tracked[]>();
     this.#runs.set(`${by} ${number}`, run);
     for (const { m, id } of messages) {
       this.counts.deliveries++;
@@ -41,38 +43,49 @@ export class Deliveries {
         this.#startedLate(m, run, message?.token ?? this.#messages.archive.find(m)?.token);
         continue;
       }
-      if (t < message.sentTime + (message.delayMs ?? 0) - this.#context.slackMs) {
-        this.#context.report('early', `${m} was handed out before its delay of ${message.delayMs} ms was over.`, m);
+      if (t < message.dueFrom - this.#context.slackMs) {
+        this.#context.report(
+          'early',
+          `${m} was handed out ${Math.round(message.dueFrom - t)} ms before it was due.`,
+          m,
+        );
       }
       this.#owners.take(message.unit, run);
       run.messages.push(message);
-      if (message.lane && !lanes.get(message.lane)?.push(message)) lanes.set(message.lane, [message]);
+      const stream = `${message.unit} ${message.priority}`;
+      if (message.ordered && !streams.get(stream)?.push(message)) streams.set(stream, [message]);
       if (token <= message.token) continue;
       if (message.state === 'handled') this.counts.handledAgain++;
-      [message.token, message.state] = [token, 'running'];
+      [message.token, message.state, message.startedAt] = [token, 'running', startedAt];
     }
-    for (const [lane, ofLane] of lanes) this.#order.started(lane, token, ofLane);
+    for (const ofStream of streams.values()) this.#order.started(token, ofStream);
   }
 
   /** A frozen worker may yet begin on what it had claimed before another finished it. */
-  #startedLate(m: string, run: Tenure, ackedUnder: number | undefined): void {
+  #startedLate(m: string, run: Hold, ackedUnder: number | undefined): void {
     if (ackedUnder === undefined) return;
     if (run.token < ackedUnder) this.#owners.overtake(m, run, { since: this.#context.now, name: m });
     else this.#context.report('duplicate', `${m} came under token ${run.token}, after it was acknowledged.`, m);
   }
 
   #end({ by, t, run: number, aborted, messages, permanent }: EventOf<'end'>): void {
+    const context = this.#context;
     const run = this.#runs.get(`${by} ${number}`);
     if (!run) throw new Error(`Run ${number} of ${by} ended and had not started.`);
     this.#runs.delete(`${by} ${number}`);
+    run.released = this.#released.has(run.name) || run.messages.some(({ m }) => this.#released.has(m));
     this.#owners.end(run, t, aborted);
     if (run.taken) this.counts.overtakenRuns++;
+    const leaseIntact = !aborted && !run.released && run.until === undefined && !context.mayBeUnaware(by, t);
     const sums = new Map(messages.map(({ m, sum }) => [m, sum]));
     for (const message of run.messages.splice(0)) {
       const { m, sum, unit, token } = message;
-      if ((sums.get(m) ?? sum) !== sum) this.#context.report('altered', `${m} is not what was sent.`, m);
-      if (permanent?.includes(m)) message.failedForGood = true;
+      if ((sums.get(m) ?? sum) !== sum) context.report('altered', `${m} is not what was sent.`, m);
+      if (permanent) message.failedForGood = true;
       if (sums.has(m)) message.everHandled = true;
+      else if (!aborted) message.failures++;
+      if (aborted && !context.outageSince(run.since)) message.abortedRuns++;
+      if (leaseIntact) this.#order.held(message, run.token, t);
       if (token !== run.token) continue;
       message.state = run.taken?.units.has(unit) ? 'overtaken' : sums.has(m) && !aborted ? 'handled' : 'failed';
     }
@@ -96,23 +109,5 @@ export class Deliveries {
   #refused(m: string, token: number): void {
     const message = this.#messages.open.get(m);
     if (message?.token === token) message.state = 'failed';
-  }
-
-  #dead({ m, letter, attempts }: EventOf<'dead'>): void {
-    if (this.#letters.has(`${m} ${letter}`)) return;
-    this.#letters.add(`${m} ${letter}`);
-    this.counts.deadLetters++;
-    const message = this.#messages.open.get(m);
-    const rules = message && this.#context.queues[message.queue];
-    if (!rules || message.state === 'acked') {
-      this.#context.report('dead letter', `${m} is a dead letter, though it was acknowledged or never stored.`, m);
-      return;
-    }
-    if (rules.onExhausted === 'block' || (!message.failedForGood && attempts < rules.maxAttempts)) {
-      this.#context.report('dead letter', `${m} became a dead letter without cause, after ${attempts} attempts.`, m);
-    }
-    message.state = 'failed';
-    message.burials++;
-    message.excuses++;
   }
 }

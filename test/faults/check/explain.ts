@@ -4,18 +4,20 @@ import type { Violation } from './context.ts';
 const LINES_SHOWN = 60;
 const FAULTS_BEFORE_MS = 8000;
 
-/** A violation, with the lines of the history that name what it is about and the faults of that time. */
+/** Describes a violation, with the lines of the history that name what it is about and the faults of that time. */
 export function explain({ kind, text, about, t: foundAt }: Violation, history: Iterable<Event>): string {
   const names = new Set<unknown>(about);
-  const runs = new Set<string>();
+  const shownCalls = new Set<string>();
   const lines: { t: number; fault: boolean; text: string }[] = [];
   let began: number | undefined;
   for (const { t, by, e, ...fields } of history) {
     began ??= t;
     const messages = 'messages' in fields ? fields.messages.filter(({ m }) => names.has(m)) : undefined;
-    const run = 'run' in fields ? `${by} ${fields.run}` : '';
-    if (run && messages?.length) runs.add(run);
-    const named = messages?.length || runs.has(run) || Object.values(fields).some((value) => names.has(value));
+    // The line that ends a run or a call may not name its message, so it is shown if the line that began it was.
+    const begun = 'run' in fields ? `${by} ${fields.run}` : 'call' in fields ? fields.call : '';
+    const values = Object.values(fields).flatMap((value) => value?.fanIn ?? value);
+    const named = messages?.length || shownCalls.has(begun) || values.some((value) => names.has(value));
+    if (begun && named) shownCalls.add(begun);
     const fault = !named && by === 'driver' && t <= foundAt;
     if (!named && !fault) continue;
     const shown = JSON.stringify({ ...fields, messages });

@@ -1,12 +1,18 @@
 import type { Event } from '../history.ts';
 import { Barriers } from './barriers.ts';
 import { Context, type Violation } from './context.ts';
+import { Locks, Sequences } from './counters.ts';
+import { DeadLetters } from './dead-letters.ts';
 import { Deliveries } from './deliveries.ts';
 import { FanIns } from './fan-ins.ts';
 import { Messages } from './messages.ts';
+import { Operations } from './operations.ts';
 import { Order } from './order.ts';
+import { Pauses } from './pauses.ts';
 import { Progress } from './progress.ts';
-import { Locks, Sequences } from './rising.ts';
+import { Purges } from './purges.ts';
+import { Replays } from './replays.ts';
+import { Workers } from './workers.ts';
 
 export type { Violation } from './context.ts';
 
@@ -14,29 +20,47 @@ export type { Violation } from './context.ts';
 export class Checker {
   readonly #context = new Context();
   readonly #order = new Order(this.#context);
+  readonly #operations = new Operations(this.#context);
   readonly messages = new Messages(this.#context, this.#order);
-  readonly fanIns = new FanIns(this.#context);
+  readonly workers = new Workers(this.#context, this.messages, this.#operations);
+  readonly fanIns = new FanIns(this.#context, this.#operations);
   readonly progress = new Progress(this.#context);
+  readonly #deadLetters = new DeadLetters(this.#context, this.messages, this.#operations);
+  readonly #replays = new Replays(this.#context, this.messages, this.#operations, this.#deadLetters);
+  /** `Deliveries` forgets a message when it is acknowledged, so it comes after the parts that look at that message. */
   readonly #parts = [
+    this.#operations,
     this.messages,
+    this.#deadLetters,
+    new Purges(this.#context, this.messages, this.#operations),
+    new Pauses(this.#context, this.messages, this.#operations),
+    this.#replays,
     new Deliveries(this.#context, this.messages, this.#order),
+    this.workers,
     new Locks(this.#context),
     new Sequences(this.#context),
     new Barriers(this.#context),
     this.fanIns,
+    this.progress,
   ];
 
-  see(event: Event): void {
-    this.#context.see(event);
+  see(recorded: Event): void {
+    this.#context.see(recorded);
+    const event = this.#replays.withCopiesNamed(recorded);
     for (const part of this.#parts) part.see(event);
-    this.progress.see(event);
   }
 
   get violations(): Violation[] {
     return this.#context.violations;
   }
 
+  /** Whether the faults and stalls so far can no longer end a session at the machine time `t`. */
+  settledAt(t: number): boolean {
+    return this.#context.settledAt(t);
+  }
+
+  /** How many cases of each kind have been judged. */
   get counts(): Record<string, number> {
-    return Object.assign({}, ...this.#parts.map(({ counts }) => counts));
+    return Object.assign({}, ...[this.#order, ...this.#parts].map(({ counts }) => counts));
   }
 }

@@ -1,17 +1,19 @@
-import type { Event, EventOf, Sending } from '../history.ts';
+import type { Answer, Event, EventOf, Sending } from '../history.ts';
 import { Archive } from './archive.ts';
 import type { Context } from './context.ts';
 import type { Order } from './order.ts';
-import type { Call, Tracked } from './tracked.ts';
+import type { Call, Moment, Tracked } from './tracked.ts';
 
-/** What was sent, and what its senders were told: nothing accepted is lost, and nothing else appears, or twice. */
+/** Checks what was sent against what its senders were told: nothing accepted is lost, and nothing else appears. */
 export class Messages {
   readonly counts = { accepted: 0, acceptedDuringFaults: 0, refused: 0, unknown: 0, repeatedKeys: 0 };
   readonly open = new Map<string, Tracked>();
   readonly archive = new Archive();
+  /** Every message of the queues that are replayed, finished or not. */
+  readonly replayable = new Map<string, Tracked>();
   readonly #context: Context;
   readonly #order: Order;
-  #calmAt = 0;
+  #faultsEndedAt = 0;
 
   constructor(context: Context, order: Order) {
     this.#context = context;
@@ -19,13 +21,13 @@ export class Messages {
   }
 
   see(event: Event): void {
-    if (event.e === 'send') for (const sending of event.messages) this.#send(event, sending);
-    if (event.e === 'sent') for (const answer of event.messages) this.#answer(event.by, answer);
-    if (event.e === 'calm') {
-      this.#calmAt = this.#context.position();
+    if (event.e === 'send') this.#send(event);
+    if (event.e === 'sent') for (const answer of event.messages) this.#answer(event, answer);
+    if (event.e === 'faults-ended') {
+      this.#faultsEndedAt = this.#context.position();
       this.counts.acceptedDuringFaults = this.counts.accepted;
     }
-    if (event.e === 'curing') {
+    if (event.e === 'unsticking') {
       for (const { m } of this.heldUp(event)) {
         this.#context.report('progress', `${m} was not finished while only another group was stuck.`, m);
       }
@@ -37,19 +39,22 @@ export class Messages {
     }
   }
 
-  /** The messages that are known to be stored, and whose latest handler has not succeeded. */
+  /** Gives the messages that are known to be stored, that nobody removed, and whose latest run has not succeeded. */
   owed(): Tracked[] {
-    return [...this.open.values()].filter(({ id, state }) => id && state !== 'handled' && state !== 'acked');
-  }
-
-  /** What was accepted before the calm and has never been handled, though it is not in the stuck group. */
-  heldUp(stuck: { queue: string; group: string }): Tracked[] {
-    return this.owed().filter(({ queue, group, acceptedAt = Infinity, everHandled }) => {
-      return acceptedAt < this.#calmAt && !everHandled && (queue !== stuck.queue || group !== stuck.group);
+    return [...this.open.values()].filter(({ id, state, removals }) => {
+      return id && removals === 0 && state !== 'handled' && state !== 'acked';
     });
   }
 
-  /** A message has turned up under this id. Gives what is known of it, unless it is over. */
+  /** Gives what was accepted before the faults ended and has never been handled, though it is not in the stuck group. */
+  heldUp(stuck: { queue: string; group: string }): Tracked[] {
+    return this.owed().filter(({ queue, group, acceptedBy, everHandled }) => {
+      const acceptedAt = acceptedBy?.accepted?.at ?? Infinity;
+      return acceptedAt < this.#faultsEndedAt && !everHandled && (queue !== stuck.queue || group !== stuck.group);
+    });
+  }
+
+  /** Notes that a message has turned up under this id. Gives what is known of it, unless it is over. */
   appeared(m: string, id: string): Tracked | undefined {
     const message = this.open.get(m);
     const archived = message ? undefined : this.archive.find(m);
@@ -64,10 +69,20 @@ export class Messages {
     return message;
   }
 
+  /** Begins to follow the copy that a replay made, as if the replay had sent it and it had just been accepted. */
+  trackCopy(m: string, { queue, group, priority, sum }: Tracked, replay: Moment): Tracked {
+    const copy = this.#track(queue, { m, group, priority, sum }, undefined, replay);
+    const accepted = { at: this.#context.position(), time: this.#context.now };
+    // A replay does not wait for delayed messages that are due, and nobody saw what happened to its copy until now.
+    [copy.dueFrom, copy.deathsBefore] = [-Infinity, -Infinity];
+    copy.acceptedBy = { message: copy, by: '', made: replay, batchAt: replay.at, accepted };
+    return copy;
+  }
+
   archiveIfOver(message: Tracked): void {
-    const { m, id, token, state, unanswered, acceptedAt, doubtful } = message;
+    const { m, id, token, state, unanswered, acceptedBy, doubtful } = message;
     if (unanswered.length > 0) return;
-    if (!acceptedAt && !doubtful) {
+    if (!acceptedBy && !doubtful) {
       if (id) this.#context.report('phantom', `${m} appeared, though it was refused.`, m);
       this.archive.refused(m);
     } else if (state === 'acked') this.archive.acknowledged(m, token, id as string);
@@ -75,55 +90,71 @@ export class Messages {
     this.open.delete(m);
   }
 
-  #send({ by, queue, t }: EventOf<'send'>, sending: Sending): void {
-    const madeAt = this.#context.position();
-    let message = this.open.get(sending.m);
-    if (!message && this.archive.find(sending.m)?.token !== undefined) return;
-    message ??= this.#track(queue, sending, by, madeAt, t);
-    if (message.sender !== by) message.sender = undefined;
-    const call: Call = { message, by, madeAt };
-    message.unanswered.push(call);
-    this.#order.called(call);
+  #send({ by, queue, t, batch, messages }: EventOf<'send'>): void {
+    const batchAt = this.#context.position();
+    for (const sending of messages) {
+      const made = { at: this.#context.position(), time: t };
+      let message = this.open.get(sending.m);
+      if (!message && this.archive.find(sending.m)?.token !== undefined) continue;
+      message ??= this.#track(queue, sending, by, made);
+      if (message.sender !== by) message.sender = undefined;
+      const call: Call = { message, by, made, batchAt: batch ? batchAt : made.at };
+      message.unanswered.push(call);
+      this.#order.called(call);
+    }
   }
 
-  #track(queue: string, { m, group, priority, delayMs, sum }: Sending, by: string, at: number, t: number): Tracked {
-    const { ordering = 'none' } = this.#context.queues[queue] ?? {};
-    const unit = ordering === 'none' ? m : ordering === 'group' ? `${queue}:${group}` : queue;
+  #track(queue: string, sending: Sending, by: string | undefined, sent: Moment): Tracked {
+    const { m, group, priority, delayMs, dueAt, sum } = sending;
+    const context = this.#context;
+    const { ordering, replayed } = context.rulesOf(queue);
+    const delayed = Boolean(delayMs) || dueAt !== undefined;
     const message: Tracked = {
       m,
       group,
       priority,
       delayMs,
+      dueAt,
       sum,
       queue,
-      unit,
-      lane: ordering === 'none' ? undefined : `${unit} ${priority}`,
-      sentAt: at,
-      sentTime: t,
-      sender: delayMs ? undefined : by,
+      unit: ordering === 'none' ? m : ordering === 'group' ? `${queue}:${group}` : queue,
+      ordered: ordering !== 'none',
+      delayed,
+      sentAt: sent.at,
+      dueFrom: Math.max(sent.time + (delayMs ?? 0), dueAt ?? -Infinity),
+      sender: delayed ? undefined : by,
       unanswered: [],
       doubtful: false,
       token: 0,
+      startedAt: 0,
       state: 'waiting',
       everHandled: false,
       failedForGood: false,
-      burials: 0,
-      excuses: 0,
+      failures: 0,
+      abortedRuns: 0,
+      deathsBefore: context.settledAt(sent.time) ? context.deaths : -Infinity,
+      letters: 0,
+      skips: 0,
+      redrives: 0,
+      removals: 0,
+      excusedPasses: 0,
     };
     this.open.set(m, message);
+    if (replayed) this.replayable.set(m, message);
     return message;
   }
 
-  #answer(by: string, answer: EventOf<'sent'>['messages'][number]): void {
+  #answer({ by, t }: Event, answer: Answer): void {
     const message = 'id' in answer ? this.appeared(answer.m, answer.id) : this.open.get(answer.m);
-    if ('id' in answer) this.counts[message && !message.acceptedAt ? 'accepted' : 'repeatedKeys']++;
+    if ('id' in answer) this.counts[message && !message.acceptedBy ? 'accepted' : 'repeatedKeys']++;
     else this.counts[answer.code === 'OUTCOME_UNKNOWN' ? 'unknown' : 'refused']++;
     const call = message?.unanswered.find((call) => call.by === by);
     if (!message || !call) return;
     message.unanswered = message.unanswered.filter((other) => other !== call);
     if ('id' in answer) {
-      call.acceptedAt = this.#context.position();
-      message.acceptedAt ??= call.acceptedAt;
+      call.accepted = { at: this.#context.position(), time: t };
+      message.acceptedBy ??= call;
+      this.#order.accepted(call);
     } else {
       call.failed = true;
       message.doubtful ||= answer.code === 'OUTCOME_UNKNOWN';

@@ -1,11 +1,12 @@
 import type { Event } from '../history.ts';
 import type { Context } from './context.ts';
 
-/** No process fails of itself, and once the faults end each one gets work done again with no restart. */
+/** Checks that no process fails of itself, and that each gets work done again once the faults have ended. */
 export class Progress {
+  readonly counts = { stalls: 0 };
   readonly #context: Context;
   readonly #roles = new Map<string, string[]>();
-  /** For each process, the roles in which it has done nothing since the calm. */
+  /** For each process, the roles in which it has done nothing since the faults ended. */
   #idle = new Map<string, Set<string>>();
 
   constructor(context: Context) {
@@ -15,10 +16,12 @@ export class Progress {
   see(event: Event): void {
     const context = this.#context;
     if (event.e === 'spawned') this.#roles.set(event.process, event.roles);
-    if (event.e === 'gone') this.#roles.delete(event.process);
+    if (event.e === 'gone') for (const map of [this.#roles, this.#idle]) map.delete(event.process);
     if (event.e === 'gone' && event.crash) context.report('crash', `${event.process}: ${event.crash}`, event.process);
-    if (event.e === 'surprise') context.report('crash', `${event.by} met ${event.error}`);
-    if (event.e === 'calm') this.#idle = new Map([...this.#roles].map(([process, roles]) => [process, new Set(roles)]));
+    if (event.e === 'unexpected') context.report('crash', `${event.by} met ${event.error}`);
+    if (event.e === 'faults-ended')
+      this.#idle = new Map([...this.#roles].map(([process, roles]) => [process, new Set(roles)]));
+    if (event.e === 'stall') this.counts.stalls++;
     if (event.e === 'worked') this.#idle.get(event.by)?.delete(event.role);
     if (event.e !== 'finish') return;
     for (const idler of this.idle()) context.report('progress', `${idler} did nothing after the faults had ended.`);

@@ -2,12 +2,12 @@ import { expect } from 'vitest';
 import { PermanentError } from '../../../lib/index.ts';
 import { batchOf, drained, HOUR, listed, MINUTE } from '../../harness/queue.ts';
 import { leaves } from './appends.ts';
-import { large, type Operation, type Outcome, type Stage } from './trial.ts';
+import { large, type Operation, type Outcome, type TrialContext } from './trial.ts';
 
 const THREE = ['a', large('b'), 'c'];
 const GROUPED = ['w1', 'x1', 'y1', 'w2', 'z1', 'x2', 'w3', 'z2'];
 
-const noting = (handled: Stage['handled']) => async (message) =>
+const noting = (handled: TrialContext['handled']) => async (message) =>
   void handled.push({ text: await message.text(), token: message.fencingToken });
 
 /** Each is handled in order. Only what was in hand at the crash comes twice, and then under a higher token. */
@@ -23,7 +23,7 @@ const handles =
   };
 
 /** The second run of an operator's command finds nothing to do if the first got far enough. */
-export const unlessDone = (run: Stage['run'], call: Promise<unknown>) =>
+export const unlessDone = (run: TrialContext['run'], call: Promise<unknown>) =>
   call.catch((error) => {
     if (run === 'first' || error.code !== 'NOT_FOUND') throw error;
   });

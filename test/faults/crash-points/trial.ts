@@ -12,7 +12,7 @@ Object.assign(LIMITS, { sharedBodyBytes: 20 });
 /** A body that gets an object of its own. */
 export const large = (text: string) => text.padEnd(LIMITS.sharedBodyBytes + 1, '.');
 
-export interface Stage {
+export interface TrialContext {
   line: Line;
   queue: Queue;
   /** Which of the two runs this is. */
@@ -23,7 +23,7 @@ export interface Stage {
   handled: { text: string; token: number }[];
 }
 
-export interface Outcome extends Pick<Stage, 'handled'> {
+export interface Outcome extends Pick<TrialContext, 'handled'> {
   /** What a last drain got, and the dead letters. */
   left: string[];
   dead: string[];
@@ -34,15 +34,15 @@ export interface Outcome extends Pick<Stage, 'handled'> {
 export interface Operation {
   name: string;
   settings?: SettingsInput;
-  prepare?(stage: Pick<Stage, 'line' | 'queue'>): Promise<unknown>;
+  prepare?(context: Pick<TrialContext, 'line' | 'queue'>): Promise<unknown>;
   /** How long after `prepare` the first run comes. The second is a minute later, when a dead one's leases are over. */
   afterMs?: number;
-  run(stage: Stage): Promise<unknown>;
+  run(context: TrialContext): Promise<unknown>;
   check(outcome: Outcome): void;
 }
 
 /** All that a root may keep for a queue with no messages, but for one open bucket in each log. */
-const SKELETON = new RegExp(
+const EMPTY_QUEUE_ZNODES = new RegExp(
   `^/(${[
     '',
     'clock|swept|receipts|queues(/q)?|fan-ins(/\\d+)?',
@@ -66,21 +66,21 @@ export async function trial(operation: Operation, point: number) {
   };
   let where = `point ${point}`;
   try {
-    const founder = await at(0);
-    const queue = await founder.createQueue('q', operation.settings);
-    const prepared = await operation.prepare?.({ line: founder, queue });
-    const ids = await founder.stores.zookeeper.children('/data');
-    const handled: Stage['handled'] = [];
-    const run = (line: Line, run: Stage['run']) =>
+    const creator = await at(0);
+    const queue = await creator.createQueue('q', operation.settings);
+    const prepared = await operation.prepare?.({ line: creator, queue });
+    const ids = await creator.stores.zookeeper.children('/data');
+    const handled: TrialContext['handled'] = [];
+    const run = (line: Line, run: TrialContext['run']) =>
       operation.run({ line, queue: line.queue('q'), run, prepared, handled });
 
     const { afterMs = 0 } = operation;
     const { diedAt, points, error } = await dieAt(point, { root, aheadMs: afterMs }, (line) => run(line, 'first'));
     where += `, ${diedAt ?? 'never reached'}`;
-    const heir = await at(afterMs + MINUTE);
+    const successor = await at(afterMs + MINUTE);
     // "After one write" and "before the next" leave the same state, so one of each pair lets a sweeper find it first.
-    if (point % 2 === 0) await heir.sweep();
-    await run(heir, 'again');
+    if (point % 2 === 0) await successor.sweep();
+    await run(successor, 'again');
 
     operation.check({ ...(await emptied(await at(2 * DAY))), handled, error });
     await expectNoLeak(await at(4 * DAY), ids);
@@ -127,7 +127,7 @@ async function expectNoLeak(line: Line, ids: string[] | undefined) {
   expect(known).toHaveLength((await listed(line.listQueues(), ({ name }) => name)).length);
   expect(await objectKeys(line, [...new Set([...(ids ?? []), ...known])]), 'the objects left').toEqual([]);
 
-  const paths = (await znodes(line, '/')).map(({ path }) => path).filter((path) => !SKELETON.test(path));
+  const paths = (await znodes(line, '/')).map(({ path }) => path).filter((path) => !EMPTY_QUEUE_ZNODES.test(path));
   const open = paths.filter((path) => path.endsWith('/open'));
   const ofOpenBucket = (path: string) => open.some((one) => one.startsWith(`${path}/`) || path.startsWith(one));
   // The receipts of the last sweeps themselves are still in use.

@@ -1,77 +1,67 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
-import { join } from 'node:path';
-import { build } from 'esbuild';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { type S3Proxy, s3Proxy } from '../harness/s3-proxy.ts';
 import { type ZooKeeperProxy, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
+import { bundle } from './bundle.ts';
 import type { Recorder } from './history.ts';
-import { CALL_TIMEOUT_MS, type Orders, type Part, SESSION_TIMEOUT_MS } from './plan.ts';
+import { type ActorConfig, CALL_TIMEOUT_MS, type Controls, type Distance, SESSION_TIMEOUT_MS } from './plan.ts';
 
-export interface Setting {
-  /** From `bundleActor`. */
+export interface Environment {
+  /** The file that `bundleActor` made. */
   actor: string;
   zookeepers: string[];
   /** The variables that point at S3. */
   s3: Record<string, string | undefined>;
   root: string;
   record: Recorder;
+  distance: Distance;
 }
 
-/** The S3 that the tests share. */
-export function sharedS3(): Setting['s3'] {
+/** Gives the variables of the S3 that the tests share. */
+export function sharedS3(): Environment['s3'] {
   return Object.fromEntries(Object.entries(process.env).filter(([name]) => /^AWS_|_S3_BUCKET$/.test(name)));
 }
 
-/** As one file, the actor starts in a fraction of the time. */
-export async function bundleActor(directory: string): Promise<string> {
-  const outfile = join(directory, 'actor.cjs');
-  const entryPoints = [join(import.meta.dirname, 'actor/main.ts')];
-  await build({
-    entryPoints,
-    outfile,
-    bundle: true,
-    platform: 'node',
-    target: 'node20',
-    mainFields: ['module', 'main'],
-    logLevel: 'error',
-  });
-  return outfile;
-}
+export const bundleActor = (directory: string) => bundle('actor/main.ts', directory);
 
-/** One process of the cast through all its lives, and the proxies that are its only way to the stores. */
-export class Player {
+/** One process of the layout, which may be killed and started again, and the proxies that are its only way to the stores. */
+export class ActorProcess {
   readonly zookeepers: ZooKeeperProxy[];
   readonly s3: S3Proxy;
-  readonly #part: Part;
-  readonly #setting: Setting;
+  readonly #config: ActorConfig;
+  readonly #environment: Environment;
   #child: ChildProcess | undefined;
-  #lives = 0;
+  #starts = 0;
 
-  private constructor(part: Part, setting: Setting, zookeepers: ZooKeeperProxy[], s3: S3Proxy) {
-    this.#part = part;
-    this.#setting = setting;
+  private constructor(config: ActorConfig, environment: Environment, zookeepers: ZooKeeperProxy[], s3: S3Proxy) {
+    this.#config = config;
+    this.#environment = environment;
     this.zookeepers = zookeepers;
     this.s3 = s3;
     // The proxy's list of requests would grow for as long as the run.
     s3.onRequest(() => void s3.requests.pop());
+    const { s3Ms } = environment.distance;
+    if (s3Ms > 0) s3.onRequest(() => sleep(s3Ms));
+    this.delayZooKeeper(0);
   }
 
-  static async create(part: Part, setting: Setting): Promise<Player> {
-    const zookeepers = await Promise.all(setting.zookeepers.map((address) => zookeeperProxy(address)));
-    return new Player(part, setting, zookeepers, await s3Proxy(setting.s3.AWS_ENDPOINT_URL_S3));
+  static async create(config: ActorConfig, environment: Environment): Promise<ActorProcess> {
+    const zookeepers = await Promise.all(environment.zookeepers.map((address) => zookeeperProxy(address)));
+    return new ActorProcess(config, environment, zookeepers, await s3Proxy(environment.s3.AWS_ENDPOINT_URL_S3));
   }
 
-  /** Of its present life. */
+  /** The name is new at each start. */
   get name(): string {
-    return `${this.#part.name}.${this.#lives}`;
+    return `${this.#config.name}.${this.#starts}`;
   }
 
   /** Does nothing if it is running. Resolves when it has connected, or is gone. */
   async start(): Promise<void> {
     if (this.#child) return;
-    this.#lives++;
+    this.#starts++;
     const { name } = this;
-    const { actor, record, root, s3 } = this.#setting;
+    const { actor, record, root, s3 } = this.#environment;
     const env = {
       ...s3,
       AWS_ENDPOINT_URL_S3: this.s3.endpoint,
@@ -83,8 +73,8 @@ export class Player {
       BUCKETLINE_SESSION_TIMEOUT_MS: String(SESSION_TIMEOUT_MS),
       BUCKETLINE_TIMEOUT_MS: String(CALL_TIMEOUT_MS),
     };
-    record({ e: 'spawned', process: name, roles: this.#part.roles });
-    const child = fork(actor, [JSON.stringify({ ...this.#part, name })], {
+    record({ e: 'spawned', process: name, roles: this.#config.roles });
+    const child = fork(actor, [JSON.stringify({ ...this.#config, name })], {
       env,
       execArgv: ['--expose-gc'],
       stdio: ['ignore', 'ignore', 'pipe', 'ipc'],
@@ -121,8 +111,21 @@ export class Player {
     return this.#child?.kill(signal) ?? false;
   }
 
-  order(orders: Partial<Orders>): void {
-    this.#child?.send(Object.assign(this.#part.orders, orders), () => {});
+  /** Adds to each round trip to ZooKeeper, on top of the process's distance. */
+  delayZooKeeper(ms: number): void {
+    for (const proxy of this.zookeepers) proxy.delay(this.#environment.distance.zookeeperMs + ms);
+  }
+
+  /** Gives whether there was a process to block. */
+  async blockEventLoop(ms: number): Promise<boolean> {
+    const child = this.#child;
+    child?.send({ blockMs: ms }, () => {});
+    await sleep(ms);
+    return child !== undefined;
+  }
+
+  control(controls: Partial<Controls>): void {
+    this.#child?.send(Object.assign(this.#config.controls, controls), () => {});
   }
 
   measure(): Promise<{ heapBytes: number; sockets: number }> {
@@ -130,8 +133,8 @@ export class Player {
   }
 
   /** Resolves once it has stopped making work, and its last calls have been answered. */
-  rest(): Promise<void> {
-    return this.#ask('rest');
+  stopLoad(): Promise<void> {
+    return this.#ask('stop its load');
   }
 
   async close(): Promise<void> {
@@ -139,7 +142,7 @@ export class Player {
     await Promise.all([this.s3, ...this.zookeepers].map((proxy) => proxy.close()));
   }
 
-  async #ask(request: 'measure' | 'rest') {
+  async #ask(request: 'measure' | 'stop its load') {
     const child = this.#child as ChildProcess;
     child.send(request);
     const [answer] = await once(child, 'message', { signal: AbortSignal.timeout(60_000) }).catch(() => {

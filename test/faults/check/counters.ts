@@ -1,8 +1,8 @@
-import type { Event } from '../history.ts';
+import { type Event, RECREATED } from '../history.ts';
 import type { Context } from './context.ts';
-import { Owners, type Tenure } from './owners.ts';
+import { type Hold, Owners } from './owners.ts';
 
-/** Numbers that never repeat, where a call that begins after another has returned gets a greater one. */
+/** Checks that numbers never repeat, and that a call that begins after another has returned gets a greater one. */
 class Rising {
   readonly #context: Context;
   readonly #kind: 'lock' | 'sequence';
@@ -47,7 +47,7 @@ class Rising {
 }
 
 export class Sequences {
-  readonly counts = { sequenceNumbers: 0 };
+  readonly counts = { sequenceNumbers: 0, tokensOfRecreatedQueues: 0 };
   readonly #numbers: Rising;
 
   constructor(context: Context) {
@@ -58,7 +58,7 @@ export class Sequences {
     if (event.e === 'counting') this.#numbers.begin(event.sequence, event.call, event.by);
     if (event.e === 'gave-up') this.#numbers.drop(event.call);
     if (event.e !== 'counted') return;
-    this.counts.sequenceNumbers++;
+    this.counts[event.sequence === RECREATED ? 'tokensOfRecreatedQueues' : 'sequenceNumbers']++;
     this.#numbers.end(event.sequence, event.call, event.number);
   }
 }
@@ -67,7 +67,7 @@ export class Locks {
   readonly counts = { lockHolders: 0 };
   readonly #tokens: Rising;
   readonly #owners: Owners;
-  readonly #held = new Map<string, Tenure>();
+  readonly #held = new Map<string, Hold>();
 
   constructor(context: Context) {
     this.#tokens = new Rising(context, 'lock');
@@ -79,14 +79,14 @@ export class Locks {
     if (event.e === 'gave-up') this.#tokens.drop(event.call);
     if (event.e === 'locked') {
       const { lock, call, token, by, t } = event;
-      const tenure = { by, token, since: t, name: call };
+      const hold = { by, token, since: t, name: call };
       this.counts.lockHolders++;
       this.#tokens.end(lock, call, token);
-      this.#owners.take(lock, tenure);
-      this.#held.set(call, tenure);
+      this.#owners.take(lock, hold);
+      this.#held.set(call, hold);
     }
     if (event.e === 'unlocking') {
-      this.#owners.end(this.#held.get(event.call) as Tenure, event.t, event.aborted);
+      this.#owners.end(this.#held.get(event.call) as Hold, event.t, event.aborted);
       this.#held.delete(event.call);
     }
   }

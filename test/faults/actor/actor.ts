@@ -1,0 +1,75 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { BucketlineError, type Line, type MessageView } from '../../../lib/index.ts';
+import type { Operation, Recorder, Reference } from '../history.ts';
+import type { ActorConfig, Role } from '../plan.ts';
+import type { Random } from '../random.ts';
+
+/** Faults may cause these errors. Any other is a bug. */
+const EXPECTED = ['UNAVAILABLE', 'OUTCOME_UNKNOWN', 'LEASE_LOST', 'TIMEOUT', 'BARRIER_BROKEN'];
+
+/** What the roles of one process have to work with. */
+export interface Actor extends ActorConfig {
+  line: Line;
+  record: Recorder;
+  random: Random;
+  /** Gives a number that is unique in this process. */
+  nextNumber(): number;
+  /** It is aborted when the queues are to be drained, which ends the `loadLoops`. */
+  draining: AbortSignal;
+  loadLoops: Promise<void>[];
+}
+
+type Step = () => Promise<unknown>;
+
+export function codeOf(error: unknown): string | undefined {
+  return error instanceof BucketlineError ? error.code : undefined;
+}
+
+/** Records an error as a violation, unless a fault can explain it. */
+export function tolerate({ record }: Pick<Actor, 'record'>, error: unknown, ...alsoExpected: string[]): void {
+  if ([...EXPECTED, ...alsoExpected].includes(codeOf(error) ?? '')) return;
+  record({ e: 'unexpected', error: `${codeOf(error) ?? 'an error'}: ${error instanceof Error ? error.stack : error}` });
+}
+
+/** Takes a step again and again. One that returns true has shown that its role is at work. */
+export async function repeat(actor: Actor, role: Role, meanPauseMs: number, step: Step, until?: AbortSignal) {
+  while (!until?.aborted) {
+    const worked = await step().catch((error) => tolerate(actor, error));
+    if (worked === true) actor.record({ e: 'worked', role });
+    await sleep(actor.random.between(0, 2 * meanPauseMs), undefined, { signal: until }).catch(() => {});
+  }
+}
+
+/** Repeats a step that makes work for others, until the queues are to be drained. */
+export function repeatUntilDrain(actor: Actor, role: Role, meanPauseMs: number, step: Step): void {
+  actor.loadLoops.push(repeat(actor, role, meanPauseMs, step, actor.draining));
+}
+
+/** Makes an operator's call between its two lines of the history. Gives nothing if the call fails. */
+export async function operate<T>(actor: Actor, operation: Operation, make: () => Promise<T>): Promise<T | undefined> {
+  const call = newCall(actor);
+  actor.record({ e: 'operating', call, ...operation });
+  try {
+    const result = await make();
+    actor.record({ e: 'operated', call, count: typeof result === 'number' ? result : undefined });
+    return result;
+  } catch (error) {
+    actor.record({ e: 'operated', call, code: codeOf(error) ?? 'OUTCOME_UNKNOWN' });
+    // What the operator listed may have moved on by the time that it acts.
+    tolerate(actor, error, 'NOT_FOUND', 'CONFLICT');
+    return undefined;
+  }
+}
+
+export function newCall(actor: Actor): string {
+  return `${actor.name}#${actor.nextNumber()}`;
+}
+
+export function referenceTo({ attributes, id }: MessageView): Reference {
+  return { m: attributes.m as string, id };
+}
+
+/** Keeps the event loop from turning, as a long computation would, but leaves the processor to others. */
+export function blockEventLoop(ms: number): void {
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
+}

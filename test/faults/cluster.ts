@@ -1,0 +1,184 @@
+import { randomUUID } from 'node:crypto';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { S3Client } from '@aws-sdk/client-s3';
+import { connect, type Line } from '../../lib/index.ts';
+import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
+import { ActorProcess, type Environment } from './actor-process.ts';
+import { explain } from './check/explain.ts';
+import { Checker } from './check/index.ts';
+import { historyReader, machineTime, recorder } from './history.ts';
+import {
+  type Controls,
+  type Distance,
+  FAN_IN_QUEUE,
+  type Layout,
+  type Load,
+  OPERATED_QUEUES,
+  PROBE_QUEUE,
+  PULLED,
+  QUEUES,
+  type QueueName,
+  rulesOf,
+  SESSION_TIMEOUT_MS,
+  STUCK,
+} from './plan.ts';
+
+const DAY_MS = 86_400_000;
+/** With no fault in the way, a wait is given up after this long without a step towards its end. */
+const GIVE_UP_MS = 60_000;
+const CHECK_EVERY_MS = 250;
+/** A client is heard from every third of its session, so a stall of the proxies must be twice this to end one. */
+const STALL_MS = SESSION_TIMEOUT_MS / 3;
+const QUEUE_NAMES = Object.keys(QUEUES) as QueueName[];
+
+export interface ClusterOptions extends Load, Pick<Environment, 'actor' | 'zookeepers' | 's3'> {
+  directory: string;
+  seed: number;
+  layout: Layout;
+  /** The processes take these in turn, starting at one that the seed chooses. */
+  distances: Distance[];
+  dedupeWindowMs: number;
+  /** Whether one group is stuck for the whole run, which keeps its queue's buckets from being deleted. */
+  stuck: boolean;
+  /** When, by ZooKeeper's clock as the processes see it, the date changes. */
+  midnightInMs: number;
+  /** Whether to go on after a violation, to find those of other kinds. */
+  keepGoing?: boolean;
+}
+
+export type Cluster = Awaited<ReturnType<typeof startCluster>>;
+
+/** Starts the actors' processes on new queues, and checks their history as it is written. */
+export async function startCluster(options: ClusterOptions) {
+  const { seed, queues, batch, bodyBytes, paceMs, sweepMs, stuck, dedupeWindowMs, distances } = options;
+  const history = join(options.directory, `history-${seed}.jsonl`);
+  const record = recorder(history, 'driver');
+  const root = `/faults/${randomUUID()}`;
+  const checker = new Checker();
+  const readNew = historyReader(history);
+  const rules = Object.fromEntries(QUEUE_NAMES.map((name) => [name, rulesOf(name)]));
+  record({ e: 'begin', queues: rules, sessionTimeoutMs: SESSION_TIMEOUT_MS });
+
+  const toMidnightMs = DAY_MS - ((Date.now() + options.midnightInMs) % DAY_MS);
+  const zookeeperEpoch = Date.now() + toMidnightMs - machineTime();
+  const actors = new Map<string, ActorProcess>();
+  for (const [name, roles] of Object.entries(options.layout)) {
+    const controls = { skewMs: 0, full: [], stuck, faultsEnded: false, jobsEnded: 0 };
+    const config = { name, roles, seed, history, queues, batch, bodyBytes, paceMs, sweepMs, zookeeperEpoch, controls };
+    const distance = distances.at((seed + actors.size) % distances.length) as Distance;
+    actors.set(name, await ActorProcess.create(config, { ...options, root, record, distance }));
+  }
+  const own = await Promise.all(options.zookeepers.map((address) => zookeeperProxy(address)));
+  const proxies = [...own, ...[...actors.values()].flatMap(({ zookeepers }) => zookeepers)];
+  let shiftMs = 0;
+  const stepClock = (ms: number) => {
+    shiftMs += ms;
+    for (const proxy of proxies) proxy.shiftTime(shiftMs);
+  };
+  stepClock(toMidnightMs);
+
+  const s3 = clientFor(options.s3);
+  const zookeeper = own.map(({ address }) => address).join();
+  const line = await connect({ zookeeper, root, s3, s3Bucket: options.s3.BUCKETLINE_S3_BUCKET, timeoutMs: GIVE_UP_MS });
+  for (const name of QUEUE_NAMES) await line.createQueue(name, { ...QUEUES[name], dedupeWindowMs });
+  await line.createQueue(FAN_IN_QUEUE, { ordering: 'group', retryDelayMs: 10, bucketEntries: 10, retainMs: 0 });
+  await line.createQueue(PROBE_QUEUE, { ordering: 'none' });
+  await Promise.all([...actors.values()].map((actor) => actor.start()));
+
+  const control = (controls: Partial<Controls>) => {
+    for (const actor of actors.values()) actor.control(controls);
+  };
+  const catchUp = () => {
+    for (const event of readNew()) checker.see(event);
+  };
+  const stopped = () => checker.violations.length > 0 && !options.keepGoing;
+
+  // Producers are held back, so that what is left at the end takes seconds to drain.
+  let bulkAhead = 12 * batch;
+  let checkedAt = performance.now();
+  const checking = setInterval(() => {
+    const lateMs = Math.round(performance.now() - checkedAt - CHECK_EVERY_MS);
+    if (lateMs > STALL_MS) record({ e: 'stall', ms: lateMs });
+    checkedAt = performance.now();
+    catchUp();
+    const backlog = checker.messages.owed().filter(({ group }) => group !== STUCK.group);
+    const limitOf = (name: QueueName) => (name === PULLED ? 6 : OPERATED_QUEUES.includes(name) ? 40 : bulkAhead);
+    control({ full: queues.filter((name) => backlog.filter(({ queue }) => queue === name).length > limitOf(name)) });
+  }, CHECK_EVERY_MS);
+
+  /** Waits until `left` gives 0, has stopped falling, or no longer matters. Gives its last value. */
+  async function untilNone(left: () => number | Promise<number>): Promise<number> {
+    for (let least = Infinity, since = 0; ; await sleep(100)) {
+      catchUp();
+      const now = await left();
+      if (now < least) [least, since] = [now, performance.now()];
+      if (now === 0 || stopped() || performance.now() > since + GIVE_UP_MS) return now;
+    }
+  }
+
+  return {
+    actors,
+    checker,
+    line,
+    record,
+    root,
+    s3,
+    catchUp,
+    control,
+    stepClock,
+    stopped,
+    untilNone,
+    /** Brings a fault about between its two lines of the history. */
+    async withFault<T>(about: { kind: string; process?: string; stepMs?: number }, fault: () => Promise<T>) {
+      record({ e: 'fault', ...about });
+      const result = await fault();
+      record({ e: 'repaired', ...about });
+      return result;
+    },
+    /** Tells the processes that the faults are over, and lightens the load. */
+    endFaults() {
+      record({ e: 'faults-ended' });
+      control({ faultsEnded: true });
+      bulkAhead = 0;
+    },
+    /** Waits for every process to show that it works, and then drains the queues. */
+    async drain() {
+      await untilNone(() => checker.progress.idle().length);
+      if (stopped()) return;
+      await Promise.all([...actors.values()].map((actor) => actor.stopLoad()));
+      await untilNone(() => checker.messages.heldUp(STUCK).length);
+      record({ e: 'unsticking', ...STUCK });
+      control({ stuck: false });
+      await untilNone(() => checker.messages.owed().length + checker.fanIns.owed().length);
+      const left = await untilNone(() => countMessages(line));
+      if (!stopped()) record({ e: 'finish', left });
+      catchUp();
+    },
+    /** Gives the first violation of each kind with its part of the history, or nothing if the promises were kept. */
+    verdict() {
+      const firsts = checker.violations.filter(
+        (one, index, all) => all.findIndex(({ kind }) => kind === one.kind) === index,
+      );
+      return firsts.map((violation) => explain(violation, historyReader(history)()));
+    },
+    async close() {
+      clearInterval(checking);
+      await Promise.all([...actors.values()].map((actor) => actor.close()));
+      await line.close({ timeoutMs: 0 });
+      await Promise.all(own.map((proxy) => proxy.close()));
+      s3.destroy();
+      record[Symbol.dispose]();
+    },
+  };
+}
+
+async function countMessages(line: Line): Promise<number> {
+  const all = await Promise.all([...QUEUE_NAMES, FAN_IN_QUEUE].map((name) => line.queue(name).stats()));
+  return all.reduce((sum, { waiting, inFlight, delayed, dead }) => sum + waiting + inFlight + delayed + dead, 0);
+}
+
+function clientFor(env: Environment['s3']): S3Client {
+  const credentials = { accessKeyId: `${env.AWS_ACCESS_KEY_ID}`, secretAccessKey: `${env.AWS_SECRET_ACCESS_KEY}` };
+  return new S3Client({ endpoint: env.AWS_ENDPOINT_URL_S3, region: env.AWS_REGION, forcePathStyle: true, credentials });
+}
