@@ -14,7 +14,7 @@ import { encodeSegment, messageId, objectsOf, type StoredMessage } from '../stor
 import { publish, type SegmentWriter, TimerWriter } from '../storage/segment-writer.ts';
 import { catchUpInTurn } from '../storage/timer-moves.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
-import type { Op } from '../zookeeper/index.ts';
+import type { Clock, Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import type { Content } from './body.ts';
 import type { Draft } from './draft.ts';
@@ -49,7 +49,9 @@ export class SegmentCommitter {
   ): Promise<BatchOutcome[] | Refused> {
     const id = newId();
     const at = await this.#stamp(deadline);
-    const messages = outgoing.map((message, index) => storedMessage(message, messageId(id, index), at, delayed));
+    const messages = outgoing.map((message, index) =>
+      storedMessage(message, messageId(id, index), at, delayed, this.#queue.clock),
+    );
     const candidates = outgoing.map((message, index) => candidate(message, messageId(id, index)));
     const segment = encodeSegment(id, messages);
     const writer: SegmentWriter = delayed ? new TimerWriter(log, segment) : new LogWriter(log, segment, at);
@@ -98,10 +100,16 @@ export class SegmentCommitter {
   }
 }
 
-function storedMessage({ draft, content }: Outgoing, id: string, at: number, delayed: boolean): StoredMessage {
+function storedMessage(
+  { draft, content }: Outgoing,
+  id: string,
+  at: number,
+  delayed: boolean,
+  clock: Clock,
+): StoredMessage {
   const { contentType, group, attributes, fanIn, deliverAt, delayMs = 0 } = draft;
   const { body, size, checksum, etag, object } = content;
-  const due = delayed ? (deliverAt?.getTime() ?? at + Math.ceil(delayMs)) : undefined;
+  const due = delayed ? (deliverAt ? clock.timeOf(deliverAt) : at + Math.ceil(delayMs)) : undefined;
   return { header: { id, at, contentType, size, checksum, etag, object, group, attributes, fanIn, due }, body };
 }
 

@@ -103,7 +103,7 @@ export class Producer {
   }
 
   #isDelayed({ delayMs = 0, deliverAt }: Draft): boolean {
-    return deliverAt ? deliverAt.getTime() > this.#queue.clock.earliest() : delayMs > 0;
+    return deliverAt ? this.#queue.clock.timeOf(deliverAt) > this.#queue.clock.earliest() : delayMs > 0;
   }
 
   /** Finds the mistakes that depend on the queue's settings or its clock, which `draftOf` cannot know. */

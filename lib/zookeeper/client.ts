@@ -2,12 +2,13 @@ import { posix } from 'node:path';
 import { type Deadline, sleep, timeLeft } from '../core/deadline.ts';
 import { hasCode } from '../core/errors.ts';
 import { encodeRecord } from '../core/record.ts';
-import { ServerClock } from './clock.ts';
+import { localTime } from './clock.ts';
 import { parseConfig, type ZooKeeperConfig, type ZooKeeperOptions } from './config.ts';
 import { CATCH_UP } from './connector.ts';
 import { PendingCalls, pinned } from './pending-calls.ts';
 import { CONNECTION_LOSS, errorFor, LOST, NO_AUTH, NO_NODE, OK, sizeOf, type ZooKeeperReply } from './protocol.ts';
 import type { ServerConnection } from './server-connection.ts';
+import { CORRECTIONS, SteadyClock } from './steady-clock.ts';
 import { absolute, assertSendable, MAX_TRANSACTION_BYTES, outcomeOf, resolveOp } from './transaction.ts';
 import type { Clock, Commit, CommitOptions, Op, ReadOptions, Session, Stat, Watch, Znode } from './types.ts';
 import { Watches } from './watches.ts';
@@ -35,8 +36,12 @@ export class ZooKeeper {
   readonly #config: ZooKeeperConfig;
   readonly #calls: PendingCalls;
   readonly #watches: Watches;
-  readonly #clock = new ServerClock();
-  #clockWrite: Promise<boolean> | undefined;
+  readonly #clock = new SteadyClock({
+    get: (path) => this.#get(path),
+    commit: (ops) => this.#commit(ops),
+    ensure: (path) => this.ensure(path),
+  });
+  #clockSync: Promise<boolean> | undefined;
   #accessCheck: { connection: ServerConnection; denied: Promise<boolean> | false } | undefined;
 
   constructor(options: ZooKeeperOptions) {
@@ -74,17 +79,17 @@ export class ZooKeeper {
 
   /** With a watch, a node that does not exist is watched for its creation. */
   async get(path: string, options: ReadOptions = {}): Promise<Znode | undefined> {
-    const reply = await this.#read(path, options, (connection, full) => {
-      this.#watchNode(connection, options.watch, full);
-      return connection.request({ type: 'get', path: full });
-    });
-    return reply.znode;
+    const znode = await this.#get(path, options);
+    if (znode) await this.#correctTimes(znode.stat, options);
+    return znode;
   }
 
   async stat(path: string, options: ReadOptions = {}): Promise<Stat | undefined> {
     const send = (connection: ServerConnection, full: string): Promise<ZooKeeperReply> =>
       this.#watchNode(connection, options.watch, full) ?? connection.request({ type: 'stat', path: full });
-    return (await this.#read(path, options, send)).stat;
+    const { stat } = await this.#read(path, options, send);
+    if (stat) await this.#correctTimes(stat, options);
+    return stat;
   }
 
   /** The names of a node's children, sorted. With a watch, a node that does not exist is watched for its creation. */
@@ -111,8 +116,18 @@ export class ZooKeeper {
 
   /** Applies all of `ops` or none. Whenever it throws, nothing was changed. */
   async commit(ops: Op[], options: CommitOptions = {}): Promise<Commit> {
-    const resolved = ops.map((op) => resolveOp(this.root, op));
-    return outcomeOf(this.root, ops, await this.#transact(resolved, options));
+    const stamp = ops.some(({ op }) => op === 'set') ? this.#clock.stamp() : undefined;
+    const commit = await this.#commit(stamp ? [...ops, stamp] : ops, options);
+    if (commit.outcome === 'refused' && commit.op === stamp) {
+      this.#clock.stopStamps();
+      return this.commit(ops, options);
+    }
+    if (commit.outcome !== 'committed') return commit;
+    if (stamp) commit.results.pop();
+    // The transaction has happened, so a failure to read the clock must not be thrown.
+    if (this.#clock.state === 'doubted') await this.clock(options).catch(() => {});
+    for (const { stat } of commit.results) if (stat) this.#clock.correct(stat);
+    return commit;
   }
 
   /** What one op counts towards `MAX_TRANSACTION_BYTES`. */
@@ -139,9 +154,7 @@ export class ZooKeeper {
   async clock(deadline?: Deadline): Promise<Clock> {
     if (this.#clock.trusted() && !this.#calls.closed) return this.#clock;
     const limit = pinned(deadline);
-    const write = (): Promise<boolean> =>
-      (this.#clockWrite ??= this.#writeClock().finally(() => (this.#clockWrite = undefined)));
-    while (!(await this.#calls.attempt(limit, write)));
+    while (!(await this.#calls.attempt(limit, () => (this.#clockSync ??= this.#syncClock()))));
     return this.#clock;
   }
 
@@ -150,6 +163,24 @@ export class ZooKeeper {
     const closed = this.#calls.close();
     this.#watches.disconnected();
     return closed;
+  }
+
+  async #get(path: string, options: ReadOptions = {}): Promise<Znode | undefined> {
+    const reply = await this.#read(path, options, (connection, full) => {
+      this.#watchNode(connection, options.watch, full);
+      return connection.request({ type: 'get', path: full });
+    });
+    return reply.znode;
+  }
+
+  async #commit(ops: Op[], options: CommitOptions = {}): Promise<Commit> {
+    const resolved = ops.map((op) => resolveOp(this.root, op));
+    return outcomeOf(this.root, ops, await this.#transact(resolved, options));
+  }
+
+  async #correctTimes(stat: Stat, deadline: Deadline): Promise<void> {
+    if (this.#clock.doubts(stat)) await this.clock(deadline);
+    this.#clock.correct(stat);
   }
 
   /** Only `exists` can watch a missing node. Sent ahead of the read, it leaves no gap for a change to slip through. */
@@ -195,10 +226,10 @@ export class ZooKeeper {
     const reply = await this.#calls.attempt(options, async ({ connection, session }): Promise<ZooKeeperReply> => {
       this.counters.writes++;
       const denied = this.#denied(connection);
-      const sentAt = performance.now();
+      const sent = localTime();
       const answer = await session.commit(connection, ops);
       const stat = answer.results?.find((result) => result.stat)?.stat;
-      if (stat) this.#clock.learn(stat.mtime, sentAt);
+      if (stat) this.#clock.learn(stat, sent);
       const refused = answer.index !== undefined;
       return refused && denied && (await denied) ? { ...answer, code: NO_AUTH } : answer;
     });
@@ -212,6 +243,11 @@ export class ZooKeeper {
    */
   #denied(connection: ServerConnection): Promise<boolean> | false {
     if (this.#accessCheck?.connection === connection) return this.#accessCheck.denied;
+    if (this.#clock.state === 'unread') {
+      // Stats need the corrections even if the clock is never asked for. If they are damaged, `clock` reports it.
+      const corrections = connection.request({ type: 'get', path: this.root + CORRECTIONS });
+      corrections.then(({ znode }) => znode && this.#clock.loadCorrections(znode)).catch(() => {});
+    }
     const denied = connection.request({ type: 'get', path: this.root }).then(({ code }) => {
       if (this.#accessCheck?.denied === denied)
         this.#accessCheck = code === OK ? { connection, denied: false } : undefined;
@@ -248,15 +284,15 @@ export class ZooKeeper {
     }
   }
 
-  /** Callers share this write, so it has a deadline of its own, and those with time left start another. */
-  async #writeClock(): Promise<boolean> {
+  /** Callers share this work, so it has a deadline of its own, and those with time left start it again. */
+  async #syncClock(): Promise<boolean> {
     try {
-      const { outcome } = await this.commit([{ op: 'set', path: '/clock' }]);
-      if (outcome === 'refused') await this.ensure('/clock');
-      return outcome === 'committed';
+      return await this.#clock.sync();
     } catch (error) {
       if (hasCode(error, 'UNAVAILABLE')) return false;
       throw error;
+    } finally {
+      this.#clockSync = undefined;
     }
   }
 }

@@ -1,5 +1,3 @@
-import type { Clock } from './types.ts';
-
 const MAX_AGE_MS = 30_000;
 const MAX_SPREAD_MS = 250;
 /** How far the local clocks may part before a freeze is suspected. */
@@ -23,7 +21,7 @@ export function ageOf(time: LocalTime): number {
 }
 
 /** ZooKeeper's time, as bounds that each `mtime` narrows and that widen slowly in between. */
-export class ServerClock implements Clock {
+export class ServerClock {
   #taken: LocalTime | undefined;
   #low = Number.NEGATIVE_INFINITY;
   #high = Number.POSITIVE_INFINITY;
@@ -56,12 +54,16 @@ export class ServerClock implements Clock {
     this.#taken = taken;
   }
 
+  /** They disagree after a freeze that the monotonic clock missed, and then the bounds are too low. */
+  localClocksAgree(): boolean {
+    return Math.abs(Date.now() - (this.#taken?.wall ?? Infinity) - this.#elapsed()) <= MAX_DISAGREEMENT_MS;
+  }
+
   #elapsed(): number {
     return performance.now() - (this.#taken?.monotonic ?? 0);
   }
 
   #current(): boolean {
-    if (!this.#taken || ageOf(this.#taken) > MAX_AGE_MS) return false;
-    return Math.abs(Date.now() - this.#taken.wall - this.#elapsed()) <= MAX_DISAGREEMENT_MS;
+    return this.localClocksAgree() && this.#elapsed() <= MAX_AGE_MS;
   }
 }

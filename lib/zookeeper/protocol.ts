@@ -210,6 +210,7 @@ class Reader {
     const [childChanges, numChildren] = [bytes.readInt32BE(at + 36), bytes.readInt32BE(at + 56)];
     return {
       czxid: bytes.readBigInt64BE(at),
+      mzxid: bytes.readInt32BE(at + 8) * 2 ** 32 + bytes.readUInt32BE(at + 12),
       // The low six bytes of eight hold any time.
       ctime: bytes.readIntBE(at + 18, 6),
       mtime: bytes.readIntBE(at + 26, 6),

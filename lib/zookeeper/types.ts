@@ -7,11 +7,13 @@ export interface Stat {
   childrenCreated: number;
   numChildren: number;
   dataLength: number;
-  /** When the node was created and last written, in ZooKeeper's time. */
+  /** When the node was created and last written, on the `Clock`. */
   ctime: number;
   mtime: number;
   /** The transaction that created the node. It tells a node from an earlier one at the same path. */
   czxid: bigint;
+  /** The transaction that last wrote the node. */
+  mzxid: number;
   /** The id of the session that owns an ephemeral node. */
   owner: string | undefined;
 }
@@ -69,8 +71,13 @@ export interface CommitOptions extends Deadline {
   session?: Session;
 }
 
-/** ZooKeeper's time in milliseconds since 1970, as the bounds that the last write's `mtime` puts on it. */
+/**
+ * ZooKeeper's time in milliseconds since 1970, as the bounds that the last write's `mtime` puts on it. If the server's
+ * clock is set back, this one runs on, and stays ahead of it.
+ */
 export interface Clock {
   earliest(): number;
   latest(): number;
+  /** The time on this clock at which a date that a user gave comes. */
+  timeOf(date: Date): number;
 }

@@ -28,13 +28,13 @@ test('concurrent callers share one write, which outlives the one that gives up',
   expect((await other.stat('/clock'))?.version).toBe(1);
 });
 
-test("the clock follows ZooKeeper's time, forwards and back, from any commit", async () => {
+test("the clock follows ZooKeeper's time forwards from any commit, and does not follow it back", async () => {
   const { zk, proxy } = await proxied();
   const clock = await zk.clock();
   for (const shiftMs of [3 * DAY_MS, -DAY_MS]) {
     proxy.shiftTime(shiftMs);
     await zk.commit([set('/')]);
-    expectToHold(clock, shiftMs);
+    expect(Math.abs(clock.earliest() - Date.now() - 3 * DAY_MS)).toBeLessThan(2_000);
   }
 });
 
