@@ -1,5 +1,5 @@
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
-import { refuseLoss } from '../core/json.ts';
+import { stringifyLossless } from '../core/json.ts';
 import { invalid, ResponseError, refuseUnknown } from './errors.ts';
 import type { ClientOptions } from './types.ts';
 
@@ -146,7 +146,7 @@ export async function s3CodeOf(response: Response): Promise<string> {
 /** `refusal` begins the error for a value that JSON cannot hold. */
 export function toJson(value: unknown, refusal: string): string {
   try {
-    const text: string | undefined = JSON.stringify(value, refuseLoss);
+    const text = stringifyLossless(value);
     if (text === undefined) throw new Error(`it is ${typeof value}`);
     return text;
   } catch (error) {

@@ -1,6 +1,6 @@
 import { BucketlineError, messageOf } from '../core/errors.ts';
 import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from '../core/fan-in-types.ts';
-import { refuseLoss } from '../core/json.ts';
+import { stringifyLossless } from '../core/json.ts';
 import { LIMITS } from './limits.ts';
 import type { NamedState } from './named-nodes.ts';
 
@@ -103,19 +103,15 @@ export function summaryOf(state: FanInState, arrived: number, failed: number): F
 /** Copies a result as JSON will keep it. What JSON would quietly turn into something else is refused. */
 export function asResult(value: unknown): unknown {
   if (value === undefined) return undefined;
-  let [json, values] = ['', 0];
+  let json: string | undefined;
   try {
-    json = JSON.stringify(value, (name, part: unknown) => {
-      // Each value takes a byte at least, so a huge result need not be walked to its end.
-      if (part !== undefined && ++values > LIMITS.resultBytes) return undefined;
-      return refuseLoss(name, part);
-    });
+    json = stringifyLossless(value, LIMITS.resultBytes);
   } catch (error) {
     const why = messageOf(error).split('\n')[0]?.slice(0, 200);
     throw new BucketlineError('INVALID_INPUT', `A fan-in's result must be a JSON value, and this is not: ${why}.`);
   }
   if (json === undefined) return undefined;
-  if (values <= LIMITS.resultBytes && Buffer.byteLength(json) <= LIMITS.resultBytes) return JSON.parse(json);
+  if (Buffer.byteLength(json) <= LIMITS.resultBytes) return JSON.parse(json);
   throw new BucketlineError(
     'TOO_LARGE',
     `A fan-in's result may be at most ${LIMITS.resultBytes} bytes of JSON. Store it elsewhere and give its address.`,

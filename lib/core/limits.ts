@@ -25,6 +25,9 @@ export const LIMITS = {
   sharedBodyBytes: 512 * KIB,
   /** Up to this, which covers all that HTTP takes, a body is stored within the call's deadline or not at all. */
   promptBodyBytes: 5 * MIB,
+  /** Of a connection: what its enqueues that have not been answered may hold. */
+  pendingMessages: 50_000,
+  pendingBytes: 128 * MIB,
   segmentBytes: 2 * MIB,
   segmentMessages: 1000,
   /** Of a partition: the groups that are running, retrying or blocked. */

@@ -11,7 +11,8 @@ import type { MessageOptions, StopOptions } from '../core/options.ts';
 import type { Settings } from '../core/settings.ts';
 import type { Body, Enqueued } from '../core/types.ts';
 import { partitionsOf } from '../ledger/partition.ts';
-import { draftOf } from '../producer/draft.ts';
+import { Admission } from '../producer/admission.ts';
+import { type Draft, draftOf } from '../producer/draft.ts';
 import { Producer } from '../producer/producer.ts';
 import { DeadLetters } from '../storage/dead-letters.ts';
 import { Objects } from '../storage/objects.ts';
@@ -38,6 +39,7 @@ interface Opening {
 export class QueueRegistry {
   readonly #stores: Stores;
   readonly #arrivals: Arrivals;
+  readonly #admission: Admission;
   readonly #cache = new SegmentCache();
   readonly #openings = new Map<string, Opening>();
   #calls = 0;
@@ -47,6 +49,7 @@ export class QueueRegistry {
   constructor(stores: Stores, arrivals: Arrivals) {
     this.#stores = stores;
     this.#arrivals = arrivals;
+    this.#admission = new Admission(stores.timeoutMs);
   }
 
   partsOf(queue: QueueMetadata): QueueParts {
@@ -88,6 +91,16 @@ export class QueueRegistry {
 
   async settingsOf(name: string): Promise<Settings> {
     return (await this.current(name)).queue.settings;
+  }
+
+  enqueue(name: string, check: () => Draft): Promise<Enqueued> {
+    return this.#admission.admit(name, check, (draft) => this.use(name, ({ producer }) => producer.enqueue(draft)));
+  }
+
+  enqueueBatch(name: string, check: () => Draft[]): Promise<Enqueued[]> {
+    return this.#admission.admit(name, check, (drafts) =>
+      this.use(name, ({ producer }) => producer.enqueueBatch(drafts)),
+    );
   }
 
   enqueueWith(

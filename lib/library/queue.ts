@@ -46,15 +46,13 @@ export class Queue {
   }
 
   /** Resolves once both stores have the message. Calls keep their order even when they are not awaited. */
-  async enqueue(body: types.Body, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
-    const draft = draftOf(body, options);
-    return this.#use(({ producer }) => producer.enqueue(draft));
+  enqueue(body: types.Body, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
+    return this.#queues.enqueue(this.name, () => draftOf(body, options));
   }
 
   /** Any number of messages, in order. If only some are stored, it throws a `BatchError` that says which. */
-  async enqueueBatch(messages: types.BatchMessage[]): Promise<types.Enqueued[]> {
-    const drafts = draftsOf(messages);
-    return this.#use(({ producer }) => producer.enqueueBatch(drafts));
+  enqueueBatch(messages: types.BatchMessage[]): Promise<types.Enqueued[]> {
+    return this.#queues.enqueueBatch(this.name, () => draftsOf(messages));
   }
 
   /** A presigned PUT, for a body that should not pass through this process. `enqueueUpload` makes it a message. */
@@ -63,9 +61,8 @@ export class Queue {
     return this.#use(({ producer }) => producer.createUpload(size));
   }
 
-  async enqueueUpload(upload: string, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
-    const draft = uploadDraft(upload, options);
-    return this.#use(({ producer }) => producer.enqueue(draft));
+  enqueueUpload(upload: string, options: schemas.EnqueueOptions = {}): Promise<types.Enqueued> {
+    return this.#queues.enqueue(this.name, () => uploadDraft(upload, options));
   }
 
   /** Return to finish a message, and throw to have it retried. */

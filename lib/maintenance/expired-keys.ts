@@ -1,7 +1,7 @@
 import { expireShard, oldestKeyAt } from '../storage/idempotency-keys.ts';
 import type { Pass } from './duty.ts';
 
-/** A shard with more keys than this is read only once a good part of it has expired. */
+/** A shard with more keys than this is read only when its oldest key is a quarter of a window past its end. */
 const SMALL_SHARD = 50;
 
 /** Deletes the idempotency keys whose window has passed. */

@@ -2,210 +2,336 @@ import { setImmediate } from 'node:timers/promises';
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { LIMITS } from '../core/limits.ts';
+import { Notifier } from '../core/notifier.ts';
 import type { BatchOutcome } from '../core/types.ts';
 import type { Objects } from '../storage/objects.ts';
-import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import { notFound } from '../storage/queue-metadata.ts';
+import type { PartitionLogs } from '../storage/partition-logs.ts';
+import { notFound, type QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodedBytes } from '../storage/segment.ts';
 import { MAX_TRANSACTION_BYTES } from '../zookeeper/index.ts';
 import { type Content, contentOf, isSmall, type StreamProgress } from './body.ts';
-import { behind, type Outgoing } from './commit.ts';
-import type { Draft } from './draft.ts';
+import { behind, type Outgoing, SegmentCommit } from './commit.ts';
+import { type Draft, dueOf } from './draft.ts';
 
 /** What the entry and the counters may need of a transaction. The rest is for keys and intents. */
 const RESERVED_BYTES = 200_000;
-const KEY_BYTES = 150;
+const KEY_BYTES = 170;
 /** Each large body on its way holds buffers and an intent, so only the first few of the waiting ones go at once. */
 const UPLOADS_AHEAD = 16;
 const CHECK_EVERY_MS = 100;
+/** A time that is this far behind an earlier one shows that ZooKeeper's clock was set back. */
+const CLOCK_STEP_MS = 1000;
 
-/** The messages of one call and group. */
-export interface Chain {
-  error?: BucketlineError;
+/** A message as it is handed to a batcher. */
+export interface Pending extends Pick<Outgoing, 'draft' | 'chain'> {
+  /** What it keeps its order with: its group, or in a `strict` queue the whole queue. A `none` queue has nothing. */
+  group: string | undefined;
+  settle(outcome: BatchOutcome, storeFailed: boolean): void;
 }
 
-export interface Pending {
-  draft: Draft;
-  chain: Chain | undefined;
-  settle(outcome: BatchOutcome): void;
-}
-
-interface Waiting extends Pending, StreamProgress {
+interface Waiting extends Pending, StreamProgress, Omit<Outgoing, 'content'> {
+  /** Its place among the messages of all priorities. */
+  sequence: number;
+  /** When it was added, on the clock of `performance.now()`. */
   since: number;
   content?: Content;
-  /** Set while its body is on the way to S3. */
-  uploading?: Promise<void>;
-  failure?: BucketlineError;
+  state: 'waiting' | 'uploading' | 'answered';
+  /** Its failure is not of its caller's making, and so is also that of the messages behind it in its group. */
+  storeFailed?: boolean;
 }
 
-type StoreSegment = (messages: Outgoing[], deadline: Deadline) => Promise<BatchOutcome[]>;
+type Ready = Waiting & Outgoing;
 
 /**
- * Group commit for one log, or for its timers. One segment is in flight at a time, and the calls that arrive
- * meanwhile share the next. That keeps call order too.
+ * Group commit for one partition. Each round stores the messages at the front of each priority, and the calls that arrive
+ * meanwhile share the next round. No message is stored before an earlier one of the same or a higher priority, unless
+ * that one is not due yet.
  */
 export class Batcher {
   readonly #queue: QueueMetadata;
+  readonly #partition: PartitionLogs;
   readonly #objects: Objects;
-  readonly #store: StoreSegment;
   readonly #opsPerCommit: number;
-  #waiting: Waiting[] = [];
-  /** How many of `#waiting` have been taken. Shifting a long array would cost its length each time. */
-  #taken = 0;
-  /** Those of `#waiting` with a body outside the segment, in order. */
+  /** The messages of each priority in use, in the order of their calls. The highest priority is first. */
+  readonly #lanes: { priority: number; waiting: Waiting[]; lastSentAt: number }[] = [];
+  /** The waiting messages whose bodies go outside the segment, in order. */
   readonly #large = new Set<Waiting>();
-  #flushing: Promise<void> | undefined;
+  readonly #changed = new Notifier();
+  #added = 0;
+  #flushing = false;
+  #anyFailed = false;
   #progressAt = 0;
+  #checkedAt = 0;
+  #lastStamp = 0;
 
-  constructor(queue: QueueMetadata, objects: Objects, store: StoreSegment) {
-    const { stores, paths } = queue;
-    this.#queue = queue;
+  constructor(partition: PartitionLogs, objects: Objects) {
+    const { stores, paths } = partition.queue;
+    this.#queue = partition.queue;
+    this.#partition = partition;
     this.#objects = objects;
-    this.#store = store;
     const opBytes = stores.zookeeper.bytesOf({ op: 'create', path: paths.keys }) + KEY_BYTES;
     this.#opsPerCommit = Math.floor((MAX_TRANSACTION_BYTES - RESERVED_BYTES) / opBytes);
   }
 
-  add(pending: Pending): void {
-    const waiting = Object.assign(pending, { since: performance.now() });
-    this.#waiting.push(waiting);
-    if (!isSmall(pending.draft.source) && this.#large.add(waiting).size <= UPLOADS_AHEAD) this.#prepare(waiting);
-    this.#flushing ??= this.#flush();
+  add({ draft, group, chain, settle }: Pending): void {
+    const { priority } = draft;
+    let lane = this.#lanes.find((lane) => lane.priority === priority);
+    if (!lane) {
+      lane = { priority, waiting: [], lastSentAt: 0 };
+      this.#lanes.push(lane);
+      this.#lanes.sort((a, b) => b.priority - a.priority);
+    }
+    const sequence = this.#added++;
+    const since = performance.now();
+    const message: Waiting = { draft, group, chain, settle, sequence, since, sentAt: 0, state: 'waiting' };
+    lane.waiting.push(message);
+    if (!isSmall(draft.source) && this.#large.add(message).size <= UPLOADS_AHEAD) this.#prepare(message);
+    if (this.#flushing) this.#changed.notify();
+    else void this.#flush();
   }
 
   async #flush(): Promise<void> {
-    // Lets the callers of this turn of the event loop, and those just answered, into the same segment.
-    for (await setImmediate(); this.#taken < this.#waiting.length; await setImmediate()) {
-      const front = this.#waiting[this.#taken] as Waiting;
-      this.#prepare(front);
-      if (front.uploading) {
-        const checking = setInterval(() => this.#answerStranded(front), CHECK_EVERY_MS).unref();
-        await front.uploading;
-        clearInterval(checking);
-      }
-      const segment = this.#take();
+    this.#flushing = true;
+    // Each pause lets the callers of this turn of the event loop, and those just answered, into the same round.
+    for (await setImmediate(); this.#lanes.some(({ waiting }) => waiting.length > 0); await setImmediate()) {
+      if (this.#large.size > 0 && performance.now() - this.#checkedAt >= CHECK_EVERY_MS) this.#failStranded();
+      const round = this.#takeRound();
+      this.#answerFailed();
       this.#uploadAhead();
-      if (segment.length > 0) await this.#commit(segment);
+      if (round.some((messages) => messages.length > 0)) await this.#store(round);
+      else if (this.#large.size > 0) {
+        const timer = setTimeout(() => this.#changed.notify(), CHECK_EVERY_MS).unref();
+        await this.#changed.wait();
+        clearTimeout(timer);
+      }
     }
-    this.#flushing = undefined;
+    this.#flushing = false;
   }
 
   #uploadAhead(): void {
     let started = 0;
-    for (const waiting of this.#large) {
+    for (const message of this.#large) {
       if (started++ === UPLOADS_AHEAD) return;
-      this.#prepare(waiting);
+      this.#prepare(message);
     }
   }
 
-  /** An upload has no deadline, so this answers the calls behind it that are aborted, or held up by a silent stream. */
-  #answerStranded(front: Waiting): void {
-    const limit = performance.now() - this.#queue.stores.timeoutMs;
-    const stalled = (front.starvedSince ?? Infinity) < limit;
-    const staying = this.#waiting.slice(this.#taken + 1).filter((waiting) => {
-      const { since, chain, uploading } = waiting;
-      waiting.failure ??= this.#failureOf(waiting);
-      if (stalled && since < limit && (!chain || chain !== front.chain)) {
-        waiting.failure ??= notStored(
-          'an earlier message on this connection is a stream that has stopped giving data.',
-        );
-      }
-      if (!waiting.failure) return true;
-      // These keep their place, to give up their object and to tell their chain in order.
-      if (uploading || chain) waiting.settle({ error: waiting.failure });
-      else this.#drop(waiting, waiting.failure);
-      return uploading || chain;
-    });
-    [this.#waiting, this.#taken] = [[front, ...staying], 0];
+  /** Makes a small body ready, or starts the upload of a large one. */
+  #prepare(message: Waiting): void {
+    if (message.state !== 'waiting' || this.#hasFailed(message) || message.content) return;
+    const content = contentOf(this.#queue, this.#objects, message.draft, message);
+    if (content instanceof Promise) void this.#upload(message, content);
+    else message.content = content;
   }
 
-  #failureOf({ failure, draft: { signal } }: Waiting): BucketlineError | undefined {
-    const { deleted, name } = this.#queue;
-    return failure ?? (signal?.aborted ? asFailure(signal.reason) : deleted ? notFound(name) : undefined);
-  }
-
-  #prepare(waiting: Waiting): void {
-    if (waiting.content || waiting.uploading || this.#failureOf(waiting) || waiting.chain?.error) return;
-    if (performance.now() > this.#deadline(waiting)) {
-      waiting.failure = notStored('those before it could not be.');
-      return;
-    }
-    const content = contentOf(this.#queue, this.#objects, waiting.draft, waiting);
-    if (content instanceof Promise) waiting.uploading = this.#upload(waiting, content);
-    else waiting.content = content;
-  }
-
-  async #upload(waiting: Waiting, content: Promise<Content>): Promise<void> {
+  async #upload(message: Waiting, content: Promise<Content>): Promise<void> {
+    message.state = 'uploading';
     try {
-      waiting.content = await content;
+      message.content = await content;
       this.#progressAt = performance.now();
     } catch (error) {
-      waiting.failure = asFailure(error);
+      // An abort can look like the failure of the store that it interrupted, so that is looked for first.
+      if (!this.#hasFailed(message)) this.#fail(message, asFailure(error), isStoreFailure(error, message.draft));
       if (!hasCode(error, 'UNAVAILABLE')) this.#progressAt = performance.now();
     }
-    waiting.uploading = undefined;
+    if (message.state === 'uploading') message.state = 'waiting';
+    else this.#abandonBody(message);
+    this.#changed.notify();
   }
 
-  /** Time spent behind messages that got on does not count, or no long batch could meet its deadline. */
+  /** Time spent behind messages that were stored does not count, or no long batch could meet its deadline. */
   #deadline({ since }: Waiting): number {
     return Math.max(since, this.#progressAt) + this.#queue.stores.timeoutMs;
   }
 
-  /** The messages at the front that are ready and fit in a segment and a transaction. */
-  #take(): (Waiting & Outgoing)[] {
-    const segment: (Waiting & Outgoing)[] = [];
-    let [bytes, ops] = [0, 0];
-    for (; this.#taken < this.#waiting.length && segment.length < LIMITS.segmentMessages; this.#taken++) {
-      const next = this.#waiting[this.#taken] as Waiting;
-      this.#prepare(next);
-      if (next.uploading) break;
-      const { draft, content, chain } = next;
-      const failure = this.#failureOf(next);
-      if (failure || chain?.error || !content) {
-        // What was taken before it may yet fail, and a chain must hear of its failures in order.
-        if (segment.length > 0) break;
-        this.#drop(next, failure);
-        continue;
-      }
-      bytes += encodedBytes(draft, content.body.length);
-      ops += Number(draft.idempotencyKey !== undefined) + Number(content.object !== undefined);
-      // A caller's upload may be refused, and must not take other messages with it.
-      const alone = 'upload' in draft.source || 'upload' in (segment[0]?.draft.source ?? {});
-      // After an outage, a call that is nearly out of time must not pass its deadline on to a new one.
-      const younger = this.#deadline(next) - this.#deadline(segment[0] ?? next) > this.#queue.stores.timeoutMs / 2;
-      if (segment.length > 0 && (alone || younger || bytes > LIMITS.segmentBytes || ops > this.#opsPerCommit)) break;
-      this.#large.delete(next);
-      segment.push(next as Waiting & Outgoing);
-    }
-    if (this.#taken * 2 >= this.#waiting.length) [this.#waiting, this.#taken] = [this.#waiting.slice(this.#taken), 0];
-    return segment;
-  }
-
-  #drop(waiting: Waiting, failure: BucketlineError | undefined): void {
-    const { draft, content, chain, settle } = waiting;
-    this.#large.delete(waiting);
-    if (content?.object && !('upload' in draft.source)) void this.#objects.abandon([content.object]);
-    const error = failure ?? behind(chain?.error as BucketlineError);
-    if (chain) chain.error ??= error;
-    settle({ error });
-  }
-
-  async #commit(segment: (Waiting & Outgoing)[]): Promise<void> {
-    const deadline = this.#deadline(segment[0] as Waiting);
-    let outcomes: BatchOutcome[];
-    try {
-      outcomes = await this.#store(segment, { endsAt: deadline });
-      this.#progressAt = performance.now();
-    } catch (error) {
-      const failed = { error: asFailure(error) };
-      outcomes = segment.map(() => failed);
-    }
-    segment.forEach(({ chain, settle }, index) => {
-      const outcome = outcomes[index] as BatchOutcome;
-      if (chain && 'error' in outcome) chain.error ??= outcome.error;
-      settle(outcome);
+  /** Gives the messages to store next, for each lane. They stay in their lanes until they are answered. */
+  #takeRound(): Ready[][] {
+    const now = performance.now();
+    const clockOffset = this.#queue.clock.latest() - now;
+    // No message may be taken that came after one of a higher priority which stays behind.
+    let firstLeft = Infinity;
+    let late: BucketlineError | undefined;
+    return this.#lanes.map(({ waiting }) => {
+      const taken: Ready[] = [];
+      let [bytes, ops, firstDue] = [0, 0, Infinity];
+      const left = waiting.find((next) => {
+        if (next.sequence > firstLeft || taken.length === LIMITS.segmentMessages) return true;
+        if (next.state === 'waiting' && !this.#hasFailed(next) && now > this.#deadline(next)) {
+          late ??= notStored('those before it could not be.');
+          this.#fail(next, late, true);
+        }
+        this.#prepare(next);
+        const { draft, content, failure } = next;
+        if (failure || !content) return !failure;
+        bytes += encodedBytes(draft, content.body.length);
+        ops += Number(draft.idempotencyKey !== undefined) + Number(content.object !== undefined);
+        const first = taken[0];
+        const full = bytes > LIMITS.segmentBytes || ops > this.#opsPerCommit;
+        if (first && (full || !this.#mayShare(first, next))) return true;
+        // A round stores its delayed messages last, so a call that was made after one fell due needs a later round.
+        const sentAt = Math.ceil(draft.calledAt + clockOffset);
+        const due = dueOf(draft, sentAt, this.#queue.clock);
+        if (first && due === undefined && firstDue <= sentAt) return true;
+        firstDue = Math.min(firstDue, due ?? Infinity);
+        taken.push(next as Ready);
+        return false;
+      });
+      firstLeft = Math.min(firstLeft, left?.sequence ?? Infinity);
+      return taken;
     });
   }
+
+  #mayShare(first: Waiting, next: Waiting): boolean {
+    // A caller's upload may be refused, and must not take other messages with it.
+    if ('upload' in first.draft.source || 'upload' in next.draft.source) return false;
+    // After an outage, a call that is nearly out of time must not pass its deadline on to a new one.
+    return this.#deadline(next) - this.#deadline(first) <= this.#queue.stores.timeoutMs / 2;
+  }
+
+  /** Uploads the segments of a round together, and commits them one by one, the highest priority first. */
+  async #store(round: Ready[][]): Promise<void> {
+    const { zookeeper } = this.#queue.stores;
+    await Promise.all(round.map((messages) => this.#attempt(messages, (deadline) => zookeeper.clock(deadline))));
+    const commits = round.flatMap((messages) => this.#segmentsOf(messages));
+    if (commits.length > 1) {
+      await Promise.all(commits.map((commit) => this.#attempt(commit.messages, (deadline) => commit.upload(deadline))));
+    }
+    for (const commit of commits) {
+      this.#answerFailed();
+      await this.#attempt(commit.messages, async (deadline) => {
+        const outcomes = (await commit.run([], deadline)) as BatchOutcome[];
+        this.#progressAt = performance.now();
+        commit.messages.forEach((message, index) => {
+          const outcome = outcomes[index] as BatchOutcome;
+          if ('error' in outcome) this.#fail(message, outcome.error, false);
+          else this.#answer(message, outcome);
+        });
+      });
+      commit.abandonUnused();
+    }
+    this.#answerFailed();
+    for (const { waiting } of this.#lanes) {
+      const unanswered = waiting.findIndex(({ state }) => state !== 'answered');
+      waiting.splice(0, unanswered === -1 ? waiting.length : unanswered);
+    }
+  }
+
+  /** Gives the messages of one priority their times, and makes a segment of the delayed ones and one of the others. */
+  #segmentsOf(taken: Ready[]): SegmentCommit<Ready>[] {
+    const messages = taken.filter(({ failure }) => !failure);
+    const lane = this.#lanes.find(({ priority }) => priority === messages[0]?.draft.priority);
+    if (!lane) return [];
+    const [now, latest] = [performance.now(), this.#queue.clock.latest()];
+    this.#lastStamp = notBefore(this.#lastStamp, latest);
+    for (const message of messages) {
+      lane.lastSentAt = notBefore(lane.lastSentAt, Math.ceil(latest - (now - message.draft.calledAt)));
+      message.sentAt = lane.lastSentAt;
+    }
+    const isDelayed = ({ draft, sentAt }: Ready): boolean => dueOf(draft, sentAt, this.#queue.clock) !== undefined;
+    return [messages.filter((message) => !isDelayed(message)), messages.filter(isDelayed)]
+      .filter((segment) => segment.length > 0)
+      .map((segment) => new SegmentCommit(this.#partition.log(lane.priority), segment, this.#lastStamp));
+  }
+
+  /** Does a step for those of some messages that have not failed, and fails them if it throws. */
+  async #attempt(messages: Waiting[], step: (deadline: Deadline) => Promise<unknown>): Promise<void> {
+    const first = messages.find(({ failure }) => !failure);
+    try {
+      if (first) await step({ endsAt: this.#deadline(first) });
+    } catch (error) {
+      const failure = asFailure(error);
+      for (const message of messages) this.#fail(message, failure, isStoreFailure(failure, message.draft));
+    }
+  }
+
+  /** Says whether a message has failed, and fails it first if its call was aborted or its queue deleted. */
+  #hasFailed(message: Waiting): boolean {
+    if (message.failure) return true;
+    const { signal } = message.draft;
+    if (signal?.aborted) {
+      this.#fail(message, asFailure(signal.reason), false);
+      // The time that its upload took does not count against the messages behind it.
+      if (message.state === 'uploading') this.#progressAt = performance.now();
+    } else if (this.#queue.deleted) this.#fail(message, notFound(this.#queue.name), true);
+    return message.failure !== undefined;
+  }
+
+  #fail(message: Waiting, failure: BucketlineError, storeFailed: boolean): void {
+    if (message.failure) return;
+    Object.assign(message, { failure, storeFailed });
+    this.#anyFailed = true;
+  }
+
+  /** An upload has no deadline, so this fails the calls behind it that are aborted, or held up by a silent stream. */
+  #failStranded(): void {
+    this.#checkedAt = performance.now();
+    const limit = this.#checkedAt - this.#queue.stores.timeoutMs;
+    let stalled: Waiting | undefined;
+    let failure: BucketlineError | undefined;
+    for (const { waiting } of this.#lanes) {
+      for (const message of waiting) {
+        if (this.#hasFailed(message)) continue;
+        if (!stalled || message.sequence < stalled.sequence) {
+          if (message === waiting[0] && (message.starvedSince ?? Infinity) < limit) stalled = message;
+          continue;
+        }
+        if (message.since >= limit || (message.chain && message.chain === stalled.chain)) continue;
+        failure ??= notStored('an earlier message on this connection is a stream that has stopped giving data.');
+        this.#fail(message, failure, true);
+      }
+    }
+  }
+
+  /**
+   * Answers the messages that have failed, and at the same moment fails those that must not be stored without them. So a
+   * caller who hears of a failure finds nothing of that group still waiting behind it.
+   */
+  #answerFailed(): void {
+    if (!this.#anyFailed) return;
+    this.#anyFailed = false;
+    // This holds the first failed message of each chain and group, and the error that those behind it share.
+    const causes = new Map<unknown, { sequence: number; failure: BucketlineError; error?: BucketlineError }>();
+    for (const { failure, storeFailed, sequence, chain, group } of this.#lanes.flatMap(({ waiting }) => waiting)) {
+      if (!failure) continue;
+      for (const key of storeFailed ? [chain, group] : [chain]) {
+        if (key !== undefined && sequence < (causes.get(key)?.sequence ?? Infinity))
+          causes.set(key, { sequence, failure });
+      }
+    }
+    for (const lane of this.#lanes) {
+      lane.waiting = lane.waiting.filter((message) => {
+        if (message.state === 'answered') return false;
+        for (const cause of [causes.get(message.group), causes.get(message.chain)]) {
+          if (cause && cause.sequence < message.sequence) message.failure ??= cause.error ??= behind(cause.failure);
+        }
+        if (!message.failure) return true;
+        this.#answer(message, { error: message.failure });
+        this.#abandonBody(message);
+        return false;
+      });
+    }
+  }
+
+  #answer(message: Waiting, outcome: BatchOutcome): void {
+    message.state = 'answered';
+    this.#large.delete(message);
+    message.settle(outcome, message.storeFailed === true);
+  }
+
+  #abandonBody({ draft, content }: Waiting): void {
+    if (content?.object && !('upload' in draft.source)) void this.#objects.abandon([content.object]);
+  }
+}
+
+/** The upper bound on ZooKeeper's time can drop a little as it narrows, and the times of messages must not follow it. */
+function notBefore(last: number, time: number): number {
+  return time > last || last - time >= CLOCK_STEP_MS ? time : last;
+}
+
+/** Tells the failure of a store from a fault in the caller's own body, stream, signal or upload. */
+function isStoreFailure(error: unknown, { source }: Draft): boolean {
+  if (!(error instanceof BucketlineError) || hasCode(error, 'INVALID_INPUT', 'TOO_LARGE')) return false;
+  return !('upload' in source && hasCode(error, 'NOT_FOUND'));
 }
 
 /** Only a caller's own stream or signal gives errors of other kinds, and then nothing was stored. */

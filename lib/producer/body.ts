@@ -29,13 +29,15 @@ type Facts = Pick<Content, 'size' | 'checksum' | 'digest'>;
 export interface StreamProgress {
   /** Since when the stream's next chunk has been awaited. */
   starvedSince?: number;
+  /** Once its message has failed, the stream is read no further. */
+  failure?: BucketlineError;
 }
 
 export function isSmall(source: Draft['source']): source is Buffer {
   return Buffer.isBuffer(source) && source.length <= LIMITS.sharedBodyBytes;
 }
 
-/** Ready at once for a small body. A large one is ready when it is in S3. */
+/** Gives a small body at once, and a large one when it is in S3. */
 export function contentOf(
   queue: QueueMetadata,
   objects: Objects,
@@ -76,6 +78,12 @@ async function store(
     const facts = await (prompt
       ? putWhole(queue, key, source, draft)
       : putInParts(queue, key, source, draft, progress));
+    if (draft.checksum !== undefined && facts.checksum !== draft.checksum) {
+      throw new BucketlineError(
+        'INVALID_INPUT',
+        'The body changed before it was stored. Leave it alone until its call ends.',
+      );
+    }
     return { ...facts, body: NO_BYTES, object };
   } catch (error) {
     void objects.abandonWrite(object);
@@ -83,7 +91,9 @@ async function store(
   }
 }
 
-async function putWhole(queue: QueueMetadata, key: string, bytes: Buffer, draft: Draft): Promise<Facts> {
+async function putWhole(queue: QueueMetadata, key: string, source: Buffer, draft: Draft): Promise<Facts> {
+  // A buffer that is still its caller's could change between the PUT and the checksum.
+  const bytes = draft.checksum === undefined ? source : Buffer.from(source);
   await queue.stores.s3.put(key, bytes, queue.deadline(draft.signal));
   return factsOf(bytes, draft);
 }
@@ -124,6 +134,7 @@ async function* hashing(
   progress.starvedSince = performance.now();
   for await (const chunk of chunks) {
     progress.starvedSince = undefined;
+    if (progress.failure) throw progress.failure;
     if (typeof chunk !== 'string' && !(chunk instanceof Uint8Array)) {
       throw new BucketlineError('INVALID_INPUT', `A body's stream must give bytes or strings, not ${typeof chunk}.`);
     }
@@ -134,7 +145,8 @@ async function* hashing(
       );
     }
     digest?.update(chunk);
-    yield chunk;
+    // A web stream pulls its next chunk while this one is stored, and its source may reuse the buffer for that.
+    yield chunks instanceof ReadableStream ? Buffer.from(chunk) : chunk;
     progress.starvedSince = performance.now();
   }
   progress.starvedSince = undefined;

@@ -1,180 +1,157 @@
 import { hash } from 'node:crypto';
-import type { Deadline } from '../core/deadline.ts';
+import { type Deadline, sleep } from '../core/deadline.ts';
 import { KeyConflictError } from '../core/enqueue-errors.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import type { BatchOutcome } from '../core/types.ts';
+import { unmasked } from '../storage/entry.ts';
 import { type KeyRecord, Keys, keyName } from '../storage/idempotency-keys.ts';
 import { newId } from '../storage/layout.ts';
 import type { Log } from '../storage/log.ts';
 import { LogWriter } from '../storage/log-writer.ts';
-import type { Objects } from '../storage/objects.ts';
-import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import { encodeSegment, messageId, objectsOf, type StoredMessage } from '../storage/segment.ts';
+import { encodeSegment, type MessageHeader, messageId, objectsOf, type StoredMessage } from '../storage/segment.ts';
 import { publish, type SegmentWriter, TimerWriter } from '../storage/segment-writer.ts';
 import { catchUpInTurn } from '../storage/timer-moves.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
 import type { Clock, Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import type { Content } from './body.ts';
-import type { Draft } from './draft.ts';
+import { type Draft, dueOf } from './draft.ts';
 
+/** A message whose body is ready. */
 export interface Outgoing {
   draft: Draft;
   content: Content;
+  /** When its call was made. It is never behind ZooKeeper's time, so that no delay ends early. */
+  sentAt: number;
+  /** The messages of one batch and group share this. If one of them fails for any reason, so do those behind it. */
   chain?: object;
+  /** A message that has failed by the time of the transaction is left out of it. */
+  failure?: BucketlineError;
 }
 
-/** Turns messages whose bodies are ready into stored ones. */
-export class SegmentCommitter {
-  readonly #queue: QueueMetadata;
-  readonly #objects: Objects;
-  #lastStamp = 0;
+/** Stores messages as one segment, in one transaction with their idempotency keys. Either all are delayed or none is. */
+export class SegmentCommit<Message extends Outgoing> {
+  readonly messages: Message[];
+  readonly #log: Log;
+  readonly #stored: StoredMessage[];
+  readonly #writer: SegmentWriter;
+  /** The name of each message's idempotency key. */
+  readonly #keyNames: (string | undefined)[];
+  /** The S3 objects that the transaction has taken over. */
+  #adopted: string[] = [];
 
-  constructor(queue: QueueMetadata, objects: Objects) {
-    this.#queue = queue;
-    this.#objects = objects;
-  }
-
-  /**
-   * Stores some messages as one segment, with their idempotency keys and the caller's `ops`, in one transaction.
-   * Gives each message's outcome, or the refusal of one of those ops.
-   */
-  async commit(
-    log: Log,
-    delayed: boolean,
-    outgoing: Outgoing[],
-    ops: Op[],
-    deadline: Deadline,
-  ): Promise<BatchOutcome[] | Refused> {
+  constructor(log: Log, messages: Message[], at: number) {
     const id = newId();
-    const at = await this.#stamp(deadline);
-    const messages = outgoing.map((message, index) =>
-      storedMessage(message, messageId(id, index), at, delayed, this.#queue.clock),
-    );
-    const candidates = outgoing.map((message, index) => candidate(message, messageId(id, index)));
-    const segment = encodeSegment(id, messages);
-    const writer: SegmentWriter = delayed ? new TimerWriter(log, segment) : new LogWriter(log, segment, at);
-    if (delayed) await catchUpInTurn(log, deadline);
-    const names = candidates.map(({ key }) => key?.name).filter((name) => name !== undefined);
-    const keys = new Keys(this.#queue, names);
-    const adopted = new Set<string>();
-
-    try {
-      return await retryOnConflict('store a segment', deadline, async () => {
-        let decided = dedupe(candidates, keys);
-        if (names.length > 0 && decided.masked.length < messages.length) {
-          // Both must have ended before a failure gives up the objects, or the upload could land with no owner.
-          const steps = await Promise.allSettled([writer.upload(deadline), keys.prepare(deadline)]);
-          for (const step of steps) if (step.status === 'rejected') throw step.reason;
-          decided = dedupe(candidates, keys);
-        }
-        const { outcomes, masked, records } = decided;
-        if (masked.length === messages.length) return outcomes;
-        const objects = objectsOf(messages.filter((_, index) => !masked.includes(index)));
-        const adoptions = objects.map((object) => this.#objects.adopt(object));
-        const result = await publish(writer, [...ops, ...keys.ops(records), ...adoptions], deadline, masked);
-        if (result === 'committed') {
-          for (const object of [...objects, ...writer.objects]) adopted.add(object);
-          return outcomes;
-        }
-        if (ops.includes(result.op)) return result;
-        if (adoptions.includes(result.op)) throw expiredUpload();
-        await keys.read(deadline);
-        return undefined;
-      });
-    } finally {
-      // A caller's own upload is left for it to try again with.
-      const own = objectsOf(messages.filter((_, index) => !('upload' in (outgoing[index] as Outgoing).draft.source)));
-      const unused = [...own, ...writer.objects].filter((object) => !adopted.has(object));
-      if (unused.length > 0) void this.#objects.abandon(unused);
-    }
+    this.messages = messages;
+    this.#log = log;
+    this.#stored = messages.map((message, index) => storedMessage(message, messageId(id, index), at, log.queue.clock));
+    this.#keyNames = messages.map(({ draft }) => draft.idempotencyKey && keyName(draft.idempotencyKey));
+    const segment = encodeSegment(id, this.#stored);
+    const delayed = this.#stored[0]?.header.due !== undefined;
+    this.#writer = delayed ? new TimerWriter(log, segment) : new LogWriter(log, segment, messages.at(-1)?.sentAt);
   }
 
-  /** The time to give a segment's messages. It is never behind ZooKeeper's, so that no delay ends early. */
-  async #stamp(deadline: Deadline): Promise<number> {
-    const now = (await this.#queue.stores.zookeeper.clock(deadline)).latest();
-    // The clock's upper bound can drop a little as it narrows, and the stamps must not follow it back.
-    if (now > this.#lastStamp || this.#lastStamp - now >= 1000) this.#lastStamp = now;
-    return this.#lastStamp;
+  /** Puts the segment in S3 ahead of `run`, which otherwise does it itself. */
+  upload(deadline: Deadline): Promise<void> {
+    return this.#writer.upload(deadline);
+  }
+
+  /** Commits together with the caller's `ops`. It gives each message's outcome, or the refusal of one of those ops. */
+  async run(ops: Op[], deadline: Deadline): Promise<BatchOutcome[] | Refused> {
+    const names = this.#keyNames.filter((name) => name !== undefined);
+    const keys = new Keys(this.#log.queue, names);
+    if (this.#writer instanceof TimerWriter) await catchUpInTurn(this.#log, deadline);
+    else {
+      // A `deliverAt` just before `sentAt` may still be ahead of ZooKeeper's clock, and no message may come early.
+      const deliverAt = this.messages.reduce((last, { draft }) => Math.max(last, draft.deliverAt?.getTime() ?? 0), 0);
+      const { clock } = this.#log.queue;
+      const earlyMs = clock.timeOf(new Date(deliverAt)) - clock.earliest();
+      if (earlyMs > 0) await sleep(earlyMs);
+    }
+    return retryOnConflict('store a segment', deadline, async () => {
+      let decided = this.#dedupe(keys);
+      if (names.length > 0 && decided.masked.length < this.messages.length) {
+        // Both must have ended before a failure gives up the objects, or the upload could land with no owner.
+        const steps = await Promise.allSettled([this.upload(deadline), keys.prepare(deadline)]);
+        for (const step of steps) if (step.status === 'rejected') throw step.reason;
+        decided = this.#dedupe(keys);
+      }
+      const { outcomes, masked, records } = decided;
+      if (masked.length === this.messages.length) return outcomes;
+      const objects = objectsOf(unmasked(this.#stored, masked));
+      const adoptions = objects.map((id) => this.#log.timers.objects.adopt(id));
+      const result = await publish(this.#writer, [...ops, ...keys.ops(records), ...adoptions], deadline, masked);
+      if (result === 'committed') {
+        this.#adopted = [...objects, ...this.#writer.objects];
+        return outcomes;
+      }
+      if (ops.includes(result.op)) return result;
+      if (adoptions.includes(result.op)) {
+        throw new BucketlineError(
+          'NOT_FOUND',
+          'The upload has expired or was already enqueued. Upload the body again.',
+        );
+      }
+      await keys.read(deadline);
+      return undefined;
+    });
+  }
+
+  /** Gives up the S3 objects that were not committed. A caller's own upload is left for it to try again with. */
+  abandonUnused(): void {
+    const own = objectsOf(
+      this.#stored.filter((_, index) => !('upload' in (this.messages[index] as Message).draft.source)),
+    );
+    const unused = [...own, ...this.#writer.objects].filter((id) => !this.#adopted.includes(id));
+    if (unused.length > 0) void this.#log.timers.objects.abandon(unused);
+  }
+
+  /** Gives each message's outcome, the places of those that are not to be stored, and the keys that the others take. */
+  #dedupe(keys: Keys): { outcomes: BatchOutcome[]; masked: number[]; records: Map<string, KeyRecord> } {
+    const records = new Map<string, KeyRecord>();
+    const brokenChains = new Map<object | undefined, BucketlineError>();
+    const masked: number[] = [];
+    const outcomeOf = (message: Outgoing, { id, due }: MessageHeader, name: string | undefined): BatchOutcome => {
+      if (message.failure) return { error: message.failure };
+      const content = name ? contentHash(message) : '';
+      const first = name ? (keys.taken.get(name) ?? records.get(name)) : undefined;
+      if (first?.content === content) return { id: first.id, duplicate: true };
+      const cause = brokenChains.get(message.chain);
+      if (cause) return { error: behind(cause) };
+      const error = first
+        ? new KeyConflictError(message.draft.idempotencyKey ?? '', first.id)
+        : name && keys.refusal(name);
+      if (error && message.chain) brokenChains.set(message.chain, error);
+      if (error) return { error };
+      if (name) records.set(name, { id, content, due });
+      return { id, duplicate: false };
+    };
+    const outcomes = this.#stored.map(({ header }, index) => {
+      const outcome = outcomeOf(this.messages[index] as Message, header, this.#keyNames[index]);
+      if ('error' in outcome || outcome.duplicate) masked.push(index);
+      return outcome;
+    });
+    return { outcomes, masked, records };
   }
 }
 
-function storedMessage(
-  { draft, content }: Outgoing,
-  id: string,
-  at: number,
-  delayed: boolean,
-  clock: Clock,
-): StoredMessage {
-  const { contentType, group, attributes, fanIn, deliverAt, delayMs = 0 } = draft;
+/** The error for a message that was held back so as to leave no gap. Unlike the one before it, it is surely not stored. */
+export function behind(cause: BucketlineError): BucketlineError {
+  const code = cause.code === 'OUTCOME_UNKNOWN' ? 'UNAVAILABLE' : cause.code;
+  const message = `Not stored, because an earlier message of its group failed: ${quote(cause.message)}`;
+  return new BucketlineError(code, message, { cause });
+}
+
+function storedMessage({ draft, content, sentAt }: Outgoing, id: string, at: number, clock: Clock): StoredMessage {
+  const { contentType, group, attributes, fanIn } = draft;
   const { body, size, checksum, etag, object } = content;
-  const due = delayed ? (deliverAt ? clock.timeOf(deliverAt) : at + Math.ceil(delayMs)) : undefined;
+  const due = dueOf(draft, sentAt, clock);
   return { header: { id, at, contentType, size, checksum, etag, object, group, attributes, fanIn, due }, body };
 }
 
-function candidate({ draft, content, chain }: Outgoing, id: string): Candidate {
-  const text = draft.idempotencyKey;
-  if (text === undefined) return { id, chain };
-  return { id, chain, key: { text, name: keyName(text), content: contentHash(draft, content.digest) } };
-}
-
-function expiredUpload(): BucketlineError {
-  return new BucketlineError('NOT_FOUND', 'The upload has expired or was already enqueued. Upload the body again.');
-}
-
-export interface Candidate {
-  id: string;
-  key?: { text: string; name: string; content: string };
-  /** Messages that one call sent for one group share this. If one is not stored, neither are those behind it. */
-  chain?: object;
-}
-
-export interface Deduped {
-  outcomes: BatchOutcome[];
-  /** The places of the messages that are not to be stored. */
-  masked: number[];
-  /** The keys that the others take. */
-  records: Map<string, KeyRecord>;
-}
-
-/** Decides which messages of a segment count, given the keys that earlier messages hold. */
-export function dedupe(candidates: Candidate[], keys: Pick<Keys, 'taken' | 'refusal'>): Deduped {
-  const records = new Map<string, KeyRecord>();
-  const broken = new Map<object | undefined, BucketlineError>();
-  const outcomes = candidates.map(({ id, key, chain }): BatchOutcome => {
-    const first = key && (keys.taken.get(key.name) ?? records.get(key.name));
-    if (first && first.content === key.content) return { id: first.id, duplicate: true };
-    const cause = broken.get(chain);
-    if (cause) return { error: behind(cause) };
-    const error = first ? new KeyConflictError(key.text, first.id) : key && keys.refusal(key.name);
-    if (error) {
-      if (chain) broken.set(chain, error);
-      return { error };
-    }
-    if (key) records.set(key.name, { id, content: key.content });
-    return { id, duplicate: false };
-  });
-  const masked = outcomes
-    .map((outcome, index) => ('error' in outcome || outcome.duplicate ? index : -1))
-    .filter((index) => index >= 0);
-  return { outcomes, masked, records };
-}
-
-/** For a message that was held back so as to leave no gap. Unlike the one before it, it is surely not stored. */
-export function behind(cause: BucketlineError): BucketlineError {
-  const code = cause.code === 'OUTCOME_UNKNOWN' ? 'UNAVAILABLE' : cause.code;
-  return new BucketlineError(
-    code,
-    `Not stored, because an earlier message of its group failed: ${quote(cause.message)}`,
-    {
-      cause,
-    },
-  );
-}
-
-/** What must be the same for a message to be a repeat. Its delay may differ, since a retry comes later. */
-function contentHash({ group, priority, attributes = {} }: Draft, bodyDigest: string | undefined): string {
+/** Hashes what must be the same for a message to be a repeat. Its delay may differ, since a retry comes later. */
+function contentHash({ draft: { group, priority, attributes = {} }, content }: Outgoing): string {
   const sorted = Object.entries(attributes).sort(([a], [b]) => (a < b ? -1 : 1));
-  return hash('sha256', JSON.stringify([bodyDigest, group, priority, sorted]), 'base64url').slice(0, 22);
+  return hash('sha256', JSON.stringify([content.digest, group, priority, sorted]), 'base64url').slice(0, 22);
 }

@@ -1,39 +1,55 @@
 import { Readable } from 'node:stream';
+import { isAnyArrayBuffer } from 'node:util/types';
+import { crc32 } from 'node:zlib';
 import { inBatch } from '../core/enqueue-errors.ts';
 import { BucketlineError, messageOf } from '../core/errors.ts';
 import { parseInput } from '../core/input.ts';
-import { refuseLoss } from '../core/json.ts';
+import { stringifyLossless } from '../core/json.ts';
 import { LIMITS } from '../core/limits.ts';
 import { type EnqueueOptions, enqueueOptionsSchema } from '../core/options.ts';
+import type { Clock } from '../zookeeper/index.ts';
 
 const BYTES = 'application/octet-stream';
+/** What a call's own objects and promises take while it waits. */
+const CALL_BYTES = 2048;
+/** What a stream is taken to hold while it waits to be read. */
+const STREAM_BYTES = 16 * 1024;
 
 export type Source = Buffer | AsyncIterable<Uint8Array | string>;
 
-/** A message as its caller gave it, checked. */
+/** A message as it was at its call, checked. What its caller changes afterwards does not reach it. */
 export interface Draft extends EnqueueOptions {
   contentType: string;
   priority: number;
   /** Its bytes, or the id of the upload that holds them. */
   source: Source | { upload: string };
+  /** A buffer that is too large to copy is still its caller's, and must have this CRC-32 when it is uploaded. */
+  checksum?: number;
+  /** When the call was made, on the clock of `performance.now()`. */
+  calledAt: number;
 }
 
-export function draftOf(body: unknown, options: unknown): Draft {
-  const { source, contentType } = sourceOf(body);
-  const draft = draftFrom(source, contentType, options);
-  // A stream that fails before it is read would end the process. Reading it throws the same error.
-  if (source instanceof Readable) source.on('error', () => {});
+type Body = Pick<Draft, 'source' | 'contentType' | 'checksum'>;
+
+export function draftOf(body: unknown, options: unknown, calledAt = performance.now(), mayCopy = true): Draft {
+  const draft = draftFrom(bodyOf(body, mayCopy), options, calledAt);
+  if (draft.source instanceof Readable) guard(draft.source);
   return draft;
 }
 
 /** Checks a whole batch, so that one invalid message refuses the call before anything is stored. */
 export function draftsOf(messages: unknown): Draft[] {
   if (!Array.isArray(messages)) throw invalid('A batch is an array of { body, ...options }.');
+  const calledAt = performance.now();
+  let bytes = 0;
   return Array.from(messages, (message: unknown, index) => {
     try {
       if (typeof message !== 'object' || message === null) throw invalid('It is not an object.');
       const { body, ...options } = message as { body: unknown };
-      return draftOf(body, options);
+      // A batch may be of any size, so only its first large bodies are copied.
+      const draft = draftOf(body, options, calledAt, bytes < LIMITS.pendingBytes);
+      if (Buffer.isBuffer(draft.source)) bytes += draft.source.length;
+      return draft;
     } catch (error) {
       throw inBatch(error as BucketlineError, index);
     }
@@ -44,37 +60,51 @@ export function uploadDraft(upload: unknown, options: unknown): Draft {
   if (typeof upload !== 'string' || !/^[0-9a-f]{24}$/.test(upload)) {
     throw invalid('Invalid upload: give the "upload" that creating it returned.');
   }
-  const draft = draftFrom({ upload }, BYTES, options);
+  const draft = draftFrom({ source: { upload }, contentType: BYTES }, options, performance.now());
   // An upload can be enqueued once, so a repeated call is a retry.
   return { ...draft, idempotencyKey: draft.idempotencyKey ?? `upload:${upload}` };
 }
 
-function draftFrom(source: Draft['source'], contentType: string, given: unknown): Draft {
+/** When a message that was sent at `sentAt` is due, unless it is due at once. */
+export function dueOf({ delayMs = 0, deliverAt }: Draft, sentAt: number, clock: Clock): number | undefined {
+  const due = deliverAt ? clock.timeOf(deliverAt) : sentAt + Math.ceil(delayMs);
+  return due > sentAt ? due : undefined;
+}
+
+/** About how much memory a message takes while it waits. A character may take two bytes. */
+export function bytesHeldBy({ source, group, idempotencyKey, attributes, fanIn }: Draft): number {
+  const records = attributes || fanIn ? JSON.stringify([attributes, fanIn]).length : 0;
+  const characters = (group?.length ?? 0) + (idempotencyKey?.length ?? 0) + records;
+  return CALL_BYTES + 2 * characters + (Buffer.isBuffer(source) ? source.length : STREAM_BYTES);
+}
+
+function draftFrom({ source, contentType, checksum }: Body, given: unknown, calledAt: number): Draft {
   const options = parseInput(enqueueOptionsSchema, given, 'enqueue option');
   if (options.delayMs !== undefined && options.deliverAt !== undefined) {
     throw invalid('Give "delayMs" or "deliverAt", not both.');
   }
-  // The schema would drop it without a word.
+  // The schema would silently drop an attribute of this name.
   if (options.attributes && Object.hasOwn((given as EnqueueOptions).attributes ?? {}, '__proto__')) {
     throw invalid('Invalid enqueue option "attributes": a name may be any text but "__proto__".');
   }
   if (options.attributes && Object.keys(options.attributes).length === 0) options.attributes = undefined;
+  if (options.deliverAt) options.deliverAt = new Date(options.deliverAt);
   return Object.assign(options, {
     source,
+    checksum,
+    calledAt,
     contentType: options.contentType ?? contentType,
     priority: options.priority ?? 0,
   });
 }
 
-function sourceOf(body: unknown): { source: Source; contentType: string } {
+function bodyOf(body: unknown, mayCopy: boolean): Body {
   if (typeof body === 'string') {
     if (!body.isWellFormed()) throw invalid('The body has half a surrogate pair, which UTF-8 cannot hold. Send bytes.');
     return { source: Buffer.from(body), contentType: 'text/plain; charset=utf-8' };
   }
-  if (ArrayBuffer.isView(body)) {
-    return { source: held(Buffer.from(body.buffer, body.byteOffset, body.byteLength)), contentType: BYTES };
-  }
-  if (body instanceof ArrayBuffer) return { source: held(Buffer.from(body)), contentType: BYTES };
+  if (ArrayBuffer.isView(body)) return snapshot(Buffer.from(body.buffer, body.byteOffset, body.byteLength), mayCopy);
+  if (isAnyArrayBuffer(body)) return snapshot(Buffer.from(body), mayCopy);
   if (body instanceof Blob) return { source: body.stream(), contentType: body.type || BYTES };
   if (typeof body === 'object' && body !== null && Symbol.asyncIterator in body) {
     return { source: body as Source, contentType: BYTES };
@@ -82,15 +112,25 @@ function sourceOf(body: unknown): { source: Source; contentType: string } {
   return { source: Buffer.from(jsonOf(body)), contentType: 'application/json' };
 }
 
-/** A copy, because a caller that does not await may fill its buffer again. A large body is not worth the memory. */
-function held(bytes: Buffer): Buffer {
-  return bytes.length <= LIMITS.sharedBodyBytes ? Buffer.from(bytes) : bytes;
+/** Copies bytes, because a caller that does not await may fill its buffer again. Too many get a checksum instead. */
+function snapshot(bytes: Buffer, mayCopy: boolean): Body {
+  const limit = mayCopy ? LIMITS.promptBodyBytes : LIMITS.sharedBodyBytes;
+  if (bytes.length <= limit) return { source: Buffer.from(bytes), contentType: BYTES };
+  return { source: bytes, contentType: BYTES, checksum: crc32(bytes) };
+}
+
+function guard(stream: Readable): void {
+  // A stream that fails before it is read would end the process. Reading it throws the same error.
+  stream.on('error', () => {});
+  // A stream reads ahead, so a source that reuses its buffer would overwrite the chunks that wait in the stream.
+  const push = stream.push.bind(stream);
+  stream.push = (chunk, encoding) => push(chunk instanceof Uint8Array ? Buffer.from(chunk) : chunk, encoding);
 }
 
 function jsonOf(body: unknown): string {
   let json: string | undefined;
   try {
-    json = JSON.stringify(body, refuseLoss);
+    json = stringifyLossless(body);
   } catch (cause) {
     throw invalid(`The body is not a JSON value: ${messageOf(cause)}.`, cause);
   }

@@ -6,41 +6,38 @@ import { quote } from '../core/input.ts';
 import { LIMITS } from '../core/limits.ts';
 import type { BatchOutcome, Enqueued, Upload } from '../core/types.ts';
 import { partitionOf } from '../storage/layout.ts';
-import type { Log } from '../storage/log.ts';
 import type { Objects } from '../storage/objects.ts';
 import type { PartitionLogs } from '../storage/partition-logs.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import type { Timers } from '../storage/timers.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
 import type { Op } from '../zookeeper/index.ts';
-import type { Chain } from './batcher.ts';
-import { Batcher } from './batcher.ts';
+import { Batcher, type Pending } from './batcher.ts';
 import { contentOf, createUpload } from './body.ts';
-import { SegmentCommitter } from './commit.ts';
+import { behind, SegmentCommit } from './commit.ts';
 import type { Draft } from './draft.ts';
 
-/** Enqueues to one queue: it picks each message's log, and hands the message to that log's batcher. */
+/** Enqueues to one queue: it picks each message's partition, and hands the message to that partition's batcher. */
 export class Producer {
   readonly #queue: QueueMetadata;
   readonly #partitions: PartitionLogs[];
   readonly #objects: Objects;
-  readonly #committer: SegmentCommitter;
-  readonly #batchers = new Map<Log | Timers, Batcher>();
+  readonly #batchers: Batcher[] = [];
+  /** The groups that a store has failed in a batch which is still under way, so that its caller does not know yet. */
+  readonly #failedGroups = new Map<string | undefined, BucketlineError>();
   #nextPartition = randomInt(LIMITS.partitions);
 
   constructor(queue: QueueMetadata, partitions: PartitionLogs[], objects: Objects) {
     this.#queue = queue;
     this.#partitions = partitions;
     this.#objects = objects;
-    this.#committer = new SegmentCommitter(queue, objects);
   }
 
-  async enqueue(draft: Draft): Promise<Enqueued> {
+  enqueue(draft: Draft): Promise<Enqueued> {
     const refusal = this.#refusalOf(draft);
     if (refusal) return this.#refuse(refusal);
-    const outcome = await this.#send(draft, undefined);
-    if ('error' in outcome) throw outcome.error;
-    return outcome;
+    return new Promise((resolve, reject) => {
+      this.#send(draft, undefined, (outcome) => ('error' in outcome ? reject(outcome.error) : resolve(outcome)));
+    });
   }
 
   async enqueueBatch(drafts: Draft[]): Promise<Enqueued[]> {
@@ -48,16 +45,29 @@ export class Producer {
       const refusal = this.#refusalOf(draft);
       if (refusal) return this.#refuse(inBatch(refusal, index));
     }
-    const { ordering } = this.#queue.settings;
-    const chains = new Map<string | number, Chain>();
-    const outcomes = await Promise.all(
-      drafts.map((draft, index) => {
-        const group = ordering === 'none' ? index : ordering === 'group' ? (draft.group ?? '') : '';
-        const chain = chains.get(group) ?? {};
-        chains.set(group, chain);
-        return this.#send(draft, chain);
-      }),
-    );
+    const outcomes = new Array<BatchOutcome>(drafts.length);
+    const chains = new Map<string | undefined, object>();
+    const failedGroups: string[] = [];
+    // A lower priority must not be stored before a higher one of the batch, wherever that stands in it.
+    const order = [...drafts.keys()].sort((a, b) => (drafts[b] as Draft).priority - (drafts[a] as Draft).priority);
+    await new Promise<void>((done) => {
+      let unanswered = drafts.length;
+      if (unanswered === 0) done();
+      for (const index of order) {
+        const draft = drafts[index] as Draft;
+        const group = this.#groupOf(draft);
+        if (group !== undefined && !chains.has(group)) chains.set(group, {});
+        this.#send(draft, chains.get(group), (outcome, storeFailed) => {
+          outcomes[index] = outcome;
+          if (storeFailed && 'error' in outcome && group !== undefined && !this.#failedGroups.has(group)) {
+            this.#failedGroups.set(group, behind(outcome.error));
+            failedGroups.push(group);
+          }
+          if (--unanswered === 0) done();
+        });
+      }
+    });
+    for (const group of failedGroups) this.#failedGroups.delete(group);
     const errors = outcomes.filter((outcome) => 'error' in outcome).map(({ error }) => error);
     const cause = errors.find(({ code }) => code === 'OUTCOME_UNKNOWN') ?? errors[0];
     if (cause) throw new BatchError(outcomes, cause);
@@ -68,8 +78,11 @@ export class Producer {
   async enqueueWith(draft: Draft, ops: Op[], deadline: Deadline): Promise<Enqueued | Refused> {
     const refusal = this.#refusalOf(draft);
     if (refusal) return this.#refuse(refusal);
-    const messages = [{ draft, content: await contentOf(this.#queue, this.#objects, draft) }];
-    const result = await this.#committer.commit(this.#logFor(draft), this.#isDelayed(draft), messages, ops, deadline);
+    const content = await contentOf(this.#queue, this.#objects, draft);
+    const sentAt = (await this.#queue.stores.zookeeper.clock(deadline)).latest();
+    const partition = this.#partitions[this.#partitionOf(this.#groupOf(draft))] as PartitionLogs;
+    const commit = new SegmentCommit(partition.log(draft.priority), [{ draft, content, sentAt }], sentAt);
+    const result = await commit.run(ops, deadline).finally(() => commit.abandonUnused());
     const outcome = Array.isArray(result) ? (result[0] as BatchOutcome) : result;
     if ('error' in outcome) throw outcome.error;
     return outcome;
@@ -79,31 +92,23 @@ export class Producer {
     return createUpload(this.#queue, this.#objects, size);
   }
 
-  #send(draft: Draft, chain: Chain | undefined): Promise<BatchOutcome> {
-    const batcher = this.#batcherFor(this.#logFor(draft), this.#isDelayed(draft));
-    return new Promise((settle) => batcher.add({ draft, chain, settle }));
+  #send(draft: Draft, chain: object | undefined, settle: Pending['settle']): void {
+    const group = this.#groupOf(draft);
+    const error = this.#failedGroups.get(group);
+    const index = this.#partitionOf(group);
+    this.#batchers[index] ??= new Batcher(this.#partitions[index] as PartitionLogs, this.#objects);
+    if (error) settle({ error }, false);
+    else this.#batchers[index].add({ draft, group, chain, settle });
   }
 
-  #batcherFor(log: Log, delayed: boolean): Batcher {
-    const destination = delayed ? log.timers : log;
-    const batcher =
-      this.#batchers.get(destination) ??
-      new Batcher(this.#queue, this.#objects, (messages, deadline) => {
-        return this.#committer.commit(log, delayed, messages, [], deadline) as Promise<BatchOutcome[]>;
-      });
-    this.#batchers.set(destination, batcher);
-    return batcher;
+  #groupOf({ group }: Draft): string | undefined {
+    const { ordering } = this.#queue.settings;
+    return ordering === 'group' ? group : ordering === 'strict' ? '' : undefined;
   }
 
-  #logFor({ group, priority }: Draft): Log {
+  #partitionOf(group: string | undefined): number {
     const { length } = this.#partitions;
-    const byGroup = this.#queue.settings.ordering === 'group' && group !== undefined;
-    const index = byGroup ? partitionOf(group, length) : this.#nextPartition++ % length;
-    return (this.#partitions[index] as PartitionLogs).log(priority);
-  }
-
-  #isDelayed({ delayMs = 0, deliverAt }: Draft): boolean {
-    return deliverAt ? this.#queue.clock.timeOf(deliverAt) > this.#queue.clock.earliest() : delayMs > 0;
+    return group === undefined ? this.#nextPartition++ % length : length === 1 ? 0 : partitionOf(group, length);
   }
 
   /** Finds the mistakes that depend on the queue's settings or its clock, which `draftOf` cannot know. */
@@ -119,7 +124,7 @@ export class Producer {
     return undefined;
   }
 
-  /** The name may belong to a queue of another kind by now. The reload then throws, and the call runs again there. */
+  /** Throws a refusal, unless the queue has been deleted: the call then runs again on the queue that has its name. */
   async #refuse(refusal: BucketlineError): Promise<never> {
     await this.#queue.reload(this.#queue.deadline()).catch((error: unknown) => {
       if (hasCode(error, 'NOT_FOUND')) throw error;

@@ -10,10 +10,18 @@ import type { QueueMetadata } from './queue-metadata.ts';
 
 const DELETES_PER_COMMIT = 1000;
 
-/** What an idempotency key's znode holds. Its `mtime` starts the dedupe window. */
+/** What an idempotency key's znode holds. */
 export interface KeyRecord {
   id: string;
   content: string;
+  /** When its message is due, if that is delayed. */
+  due?: number;
+}
+
+/** Reads a key's znode. Its dedupe window starts when it was written, or when its message is due if that is later. */
+function decodeKey({ data, stat }: Znode): { record: KeyRecord; windowStart: number } {
+  const record = decodeRecord<KeyRecord>(data, 'An idempotency key');
+  return { record, windowStart: Math.max(stat.mtime, record.due ?? 0) };
 }
 
 /** Names a key's znode, below `keys/`: one of 256 shards, and the rest of its hash. */
@@ -31,6 +39,7 @@ export class Keys {
   /** Keys whose window has passed, with the version to replace. */
   readonly #expired = new Map<string, number>();
   readonly #full = new Set<string>();
+  /** The version of `keys`, which every deletion of a key raises. */
   #deletions = 0;
 
   constructor(queue: QueueMetadata, names: string[]) {
@@ -55,11 +64,11 @@ export class Keys {
     };
     this.#full.clear();
     await Promise.all([...new Set(this.#names.map((key) => key.slice(0, 2)))].map(prepareShard));
-    // A full shard still answers for the keys that it holds.
+    // A repeat of a key in a full shard is a duplicate and not a refusal, so the keys have to be read.
     if (this.#full.size > 0) await this.read(deadline);
   }
 
-  /** Why a key that nobody holds cannot be taken. */
+  /** Gives the error for a new key whose shard is full. */
   refusal(name: string): BucketlineError | undefined {
     if (!this.#full.has(name.slice(0, 2))) return undefined;
     return new BucketlineError(
@@ -84,8 +93,10 @@ export class Keys {
     this.#expired.clear();
     this.#names.forEach((name, index) => {
       const node = nodes[index];
-      if (node && node.stat.mtime + settings.dedupeWindowMs <= now) this.#expired.set(name, node.stat.version);
-      else if (node) this.taken.set(name, decodeRecord<KeyRecord>(node.data, 'An idempotency key'));
+      if (!node) return;
+      const { record, windowStart } = decodeKey(node);
+      if (windowStart + settings.dedupeWindowMs <= now) this.#expired.set(name, node.stat.version);
+      else this.taken.set(name, record);
     });
   }
 
@@ -96,37 +107,43 @@ export class Keys {
       const [path, data, version] = [`${keys}/${name}`, encodeRecord(record), this.#expired.get(name)];
       return version === undefined ? { op: 'create', path, data } : { op: 'set', path, data, version };
     });
-    // A version would also match a key that was deleted and taken again, and every deletion writes `keys` itself.
+    // A key that was deleted and taken again could have the same version, so this checks that no key has been deleted.
     if (this.#expired.size > 0) ops.push({ op: 'check', path: keys, version: this.#deletions });
     return ops;
   }
 }
 
-/** No key in a shard is older than this. */
+/** No key in a shard has a window that starts before this. */
 export function oldestKeyAt({ data, stat }: Znode): number {
   return data.length > 0 ? decodeRecord<{ oldest: number }>(data, 'A shard of keys').oldest : stat.ctime;
 }
 
-/** Gives up at the first refusal, which means that another sweeper or a producer is at work on the same keys. */
+/**
+ * Deletes a shard's expired keys, and gives their number. It stops at the first refusal, which means that another sweeper
+ * or a producer is at work on the same keys.
+ */
 export async function expireShard(queue: QueueMetadata, shard: string, deadline: Deadline): Promise<number> {
   const { zookeeper } = queue.stores;
   const { keys } = queue.paths;
   const path = `${keys}/${shard}`;
   const { version: settingsVersion, settings } = queue;
-  // Read before the keys: every deletion writes it, so it shows whether a key could have been deleted and made again.
+  // Every deletion writes `keys`, so its version, read first, shows whether a key was deleted and taken again meanwhile.
   let version = (await zookeeper.stat(keys, deadline))?.version;
   const now = await queue.now(deadline);
   const names = (await zookeeper.children(path, deadline)) ?? [];
-  const stats = await Promise.all(names.map((name) => zookeeper.stat(`${path}/${name}`, deadline)));
+  const nodes = await Promise.all(names.map((name) => zookeeper.get(`${path}/${name}`, deadline)));
   if (version === undefined) return 0;
 
   let oldest = Infinity;
   const ops = names.flatMap((name, index): Op[] => {
-    const stat = stats[index];
-    if (!stat) return [];
-    if (stat.mtime + settings.dedupeWindowMs <= now)
-      return [{ op: 'delete', path: `${path}/${name}`, version: stat.version }];
-    oldest = Math.min(oldest, stat.mtime);
+    const node = nodes[index];
+    if (!node) return [];
+    const { windowStart } = decodeKey(node);
+    if (windowStart + settings.dedupeWindowMs <= now) {
+      return [{ op: 'delete', path: `${path}/${name}`, version: node.stat.version }];
+    }
+    // A key that is written after this starts its window sooner than one whose message is not due yet.
+    oldest = Math.min(oldest, windowStart, now);
     return [];
   });
   const count = ops.length;

@@ -1,7 +1,9 @@
 import { randomBytes } from 'node:crypto';
 import { Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
+import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
+import { LIMITS } from '../../lib/core/limits.ts';
 import {
   batchOf,
   codeOf,
@@ -102,4 +104,78 @@ test('uploads past the quota are OVERLOADED, also when they are asked for at onc
   expect(await codeOf(queue.enqueue(large('x')))).toBe('OVERLOADED');
   await travelTo(Date.now() + DAY + MINUTE);
   expect(await codeOf(queue.enqueue(large('x')))).toBe('no error');
+});
+
+const letters = async (message) => [...new Set(await message.text())].join('');
+
+test.each([
+  ['a buffer', () => Buffer.alloc(600_000)],
+  ['a typed array', () => new Uint32Array(LIMITS.promptBodyBytes / 4)],
+  ['an ArrayBuffer', () => new ArrayBuffer(600_000)],
+  ['a SharedArrayBuffer', () => new SharedArrayBuffer(600_000)],
+])('%s that is filled again after each call is stored as it was at the call', async (_, make) => {
+  const { queue } = await plain();
+  const body = make();
+  const bytes = Buffer.from(body.buffer ?? body);
+  await Promise.all([...'abc'].map((letter) => bytes.fill(letter) && queue.enqueue(body)));
+  expect(await drained(queue, letters)).toEqual(['a', 'b', 'c']);
+});
+
+test('a buffer too large to copy fails its call if it changes while it waits or uploads', async () => {
+  const { s3, queue, direct } = await proxied();
+  const body = Buffer.alloc(5 * LIMITS.promptBodyBytes + 1, 'a');
+  const waiting = codeOf(queue.enqueue(body));
+  body.fill('b');
+  expect(await waiting).toBe('INVALID_INPUT');
+  const stop = s3.onRequest(() => void body.fill('c'));
+  expect(await codeOf(queue.enqueue(body))).toBe('INVALID_INPUT');
+  stop();
+  await queue.enqueue(body);
+  expect(await drained(direct, async (message) => body.equals(await message.bytes()))).toEqual([true]);
+});
+
+test.each([2, 3 * 2 ** 20])('a stream may use one buffer of %i bytes for all its chunks', async (size) => {
+  const { queue } = await plain();
+  function* refilled() {
+    const chunk = Buffer.alloc(size);
+    for (const letter of 'abc') yield chunk.fill(letter);
+  }
+  async function* generator() {
+    yield* refilled();
+  }
+  const chunks = refilled();
+  const pushing = new Readable({ read: () => pushing.push(chunks.next().value ?? null) });
+  const pulled = refilled();
+  const web = new ReadableStream({
+    async pull(controller) {
+      await setImmediate();
+      const { value } = pulled.next();
+      if (value) controller.enqueue(value);
+      else controller.close();
+    },
+  });
+  await queue.enqueueBatch(batchOf([generator(), Readable.from(refilled()), pushing, web]));
+  const whole = [...'abc'].map((letter) => letter.repeat(size)).join('');
+  expect(await drained(queue, async (message) => (await message.text()) === whole)).toEqual(Array(4).fill(true));
+});
+
+test('a value or an option that is changed after the call is stored as it was', async () => {
+  const { queue } = await plain();
+  const [body, options] = [{ n: 1 }, { attributes: { a: '1' }, group: 'g', deliverAt: new Date(0) }];
+  const call = queue.enqueue(body, options);
+  [body.n, options.attributes.a, options.group] = [2, '2', 'h'];
+  options.deliverAt.setTime(Date.now() + DAY);
+  await call;
+  const seen = await drained(queue, async ({ json, attributes, group }) => [await json(), attributes, group]);
+  expect(seen).toEqual([[{ n: 1 }, { a: '1' }, 'g']]);
+});
+
+test('a batch with more large bodies than are copied fails from the first that changes', async () => {
+  lowerLimits({ pendingBytes: LIMITS.sharedBodyBytes });
+  const { queue } = await plain();
+  const bodies = [large('a'), large('b'), large('c')];
+  const call = queue.enqueueBatch(batchOf(bodies)).catch((error) => error);
+  for (const changed of [0, 2]) bodies[changed].fill('x');
+  expect((await call).results.map(({ error }) => error?.code)).toEqual([undefined, undefined, 'INVALID_INPUT']);
+  expect(await drained(queue, letters)).toEqual(['a', 'b']);
 });

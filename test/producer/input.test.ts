@@ -1,6 +1,7 @@
 import { Readable } from 'node:stream';
 import { expect, test } from 'vitest';
 import { connect } from '../../lib/index.ts';
+import { draftOf } from '../../lib/producer/draft.ts';
 import { testLine, testRoot } from '../harness/line.ts';
 import { DAY, drained, numbers, plain, proxied, znodes } from '../harness/queue.ts';
 
@@ -93,4 +94,32 @@ test('a long batch with the longest keys, attributes and root stays far from the
   expect(zk.counts.largestFrame).toBeLessThan(800_000);
   expect(Math.max(...(await znodes(other)).map(({ dataLength }) => dataLength))).toBeLessThan(16 * 1024);
   expect(await drained(direct)).toEqual(numbers(2200));
+});
+
+test.each([
+  [{ file: Buffer.from('hi') }, 'Uint8Array at "file"'],
+  [{ a: [{ b: 1 }, { c: Object.assign(new Float32Array(1), { toJSON: () => 'x' }) }] }, 'Float32Array at "a[1].c"'],
+  [{ a: { b: {} }, list: [1, undefined] }, 'undefined at "list[1]"'],
+  [new Array(2), 'undefined at "[0]"'],
+  [[{ toJSON() {} }], 'undefined at "[0]"'],
+  [{ when: new Date(Number.NaN) }, 'an invalid Date at "when"'],
+  [new Date(Number.NaN), 'an invalid Date'],
+  [{ n: Object(Infinity) }, 'Infinity at "n"'],
+  [{ list: Object.assign([1], { total: 1 }) }, 'an array with named properties at "list"'],
+  [{ set: new Set([1]) }, 'Set at "set"'],
+  [{ run() {} }, 'Function at "run"'],
+])('a value that JSON would spoil is refused, with its place: %#', (body, text) => {
+  expect(() => draftOf(body, {})).toThrow(
+    expect.objectContaining({ code: 'INVALID_INPUT', message: expect.stringContaining(text) }),
+  );
+});
+
+test('a Date, an undefined property and a class with toJSON are stored as JSON has them', () => {
+  class Tags extends Set {
+    toJSON() {
+      return [...this];
+    }
+  }
+  const body = { when: new Date(0), none: undefined, tags: new Tags(['a']), list: [null] };
+  expect(String(draftOf(body, {}).source)).toBe(JSON.stringify(body));
 });

@@ -121,3 +121,24 @@ test('the large body of a duplicate is collected, and that of the first stays', 
   expect((await objectKeys(line)).filter((key) => key.includes('/objects/'))).toHaveLength(1);
   expect(await drained(queue, async (message) => large('x').equals(await message.bytes()))).toEqual([true]);
 });
+
+test('a key outlasts its window and the sweeps while its message is not due, unlike others of its shard', async () => {
+  const { line, queue } = await plain({ dedupeWindowMs: 1 });
+  const [delayed, neighbour] = numbers(5000).filter((key) => keyName(key).startsWith('00/'));
+  const send = () => queue.enqueue('a', { idempotencyKey: delayed, delayMs: HOUR });
+  const { id } = await send();
+  for (const _ of numbers(2)) {
+    await queue.enqueue('b', { idempotencyKey: neighbour });
+    await until(async () => (await line.sweep()).expiredKeys === 1);
+    expect(await send()).toEqual({ id, duplicate: true });
+  }
+});
+
+test('the window of a delayed message’s key starts when the message is due', async () => {
+  const { queue } = await plain({ dedupeWindowMs: 700 });
+  const deliverAt = new Date(Date.now() + 700);
+  const send = () => queue.enqueue('a', { idempotencyKey: 'key', deliverAt });
+  await send();
+  await until(async () => !(await send()).duplicate);
+  expect(Date.now()).toBeGreaterThanOrEqual(deliverAt.getTime() + 700);
+});

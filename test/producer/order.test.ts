@@ -1,7 +1,8 @@
 import { Readable } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { until } from '../harness/line.ts';
-import { batchOf, codeOf, drained, large, lowerLimits, numbers, plain, proxied } from '../harness/queue.ts';
+import { batchOf, codeOf, drained, isAppend, large, lowerLimits, numbers, plain, proxied } from '../harness/queue.ts';
 
 async function* gated(gate, text) {
   yield text;
@@ -105,4 +106,61 @@ test('calls keep their order into a queue that was deleted and created again und
   ]);
   expect(results[1].duplicate).toBe(false);
   expect(await drained(direct)).toEqual(numbers(1504));
+});
+
+test.each([
+  ['a batch, lower first', (queue) => queue.enqueueBatch([{ body: 'low' }, { body: 'high', priority: 9 }])],
+  ['a batch, higher first', (queue) => queue.enqueueBatch([{ body: 'high', priority: 9 }, { body: 'low' }])],
+  ['a long batch', (queue) => queue.enqueueBatch([...batchOf(numbers(1500)), { body: large('h'), priority: 9 }])],
+  ['two calls', (queue) => Promise.all([queue.enqueue(large('h'), { priority: 9 }), queue.enqueue('low')])],
+])('a lower priority is not stored before a higher one: %s', async (_, send) => {
+  const { zk, s3, queue } = await proxied();
+  const priorities = [];
+  zk.onRequest((request) => {
+    if (isAppend(request))
+      priorities.push(request.ops.find(({ path }) => path.endsWith('/e-')).path.match(/log\/(\d)/)[1]);
+  });
+  s3.onRequest(({ key }) => (key.split('/')[3] === '9' ? sleep(200) : undefined));
+  await send(queue);
+  expect(priorities.join('')).toMatch(/^90+$/);
+});
+
+test('a higher priority does not wait for an earlier stream of a lower one', async () => {
+  const { queue } = await plain();
+  const slow = gate();
+  const stream = queue.enqueue(gated(slow, 'stream'));
+  await queue.enqueue('urgent', { priority: 1 });
+  expect(await drained(queue)).toEqual(['urgent']);
+  slow.open();
+  await stream;
+});
+
+test('calls that wait behind a stream go by when each was due, a delay counting from its call', async () => {
+  const { queue } = await plain();
+  const slow = gate();
+  const calls = [
+    queue.enqueue(gated(slow, 'a')),
+    queue.enqueueBatch([
+      { body: 'd', delayMs: 300 },
+      { body: 'c', deliverAt: new Date(Date.now() + 200) },
+      { body: 'b' },
+    ]),
+  ];
+  await sleep(500);
+  calls.push(queue.enqueue('e'), queue.enqueue('g', { delayMs: 100 }), queue.enqueue('f', { deliverAt: new Date(0) }));
+  await sleep(200);
+  expect(await drained(queue)).toEqual([]);
+  slow.open();
+  await Promise.all(calls);
+  expect((await drained(queue)).join('')).toBe('abcdefg');
+});
+
+test('a message that is due at its call keeps its place, however far ZooKeeper is', async () => {
+  const { zk, through } = await proxied({ inlineBytes: 4096 });
+  // A distant ZooKeeper leaves its time in doubt by as much.
+  zk.delay(40);
+  const queue = (await through()).queue('q');
+  await queue.info();
+  await queue.enqueueBatch([{ body: 'a', deliverAt: new Date() }, { body: 'b' }]);
+  expect(await drained(queue)).toEqual(['a', 'b']);
 });
