@@ -11,7 +11,7 @@ export interface Pending {
   messages: number;
   bytes: number;
   /** Once a call is refused, so are all others until nothing is pending. A later one could otherwise leave a gap. */
-  refusal?: BucketlineError;
+  refusal?: Promise<never>;
 }
 
 interface Call {
@@ -32,7 +32,7 @@ interface Call {
 const STALL_CHECKS = 3;
 
 /**
- * Sends the enqueues for one queue in the order of the calls, one request at a time. Those that come meanwhile share the
+ * Sends the enqueues for one queue in the order of the calls, one request at a time. Those made meanwhile share the
  * next request. All groups wait in one line, because the client cannot know that a queue is not strict.
  */
 export class Batcher {
@@ -49,16 +49,27 @@ export class Batcher {
     this.#checkMs = Math.min(endpoint.transport.timeoutMs, 60_000) / STALL_CHECKS;
   }
 
-  /** Each call starts its own request and timer, since an edge runtime ends those with the handler that started them. */
-  async add(given: { one: BatchMessage } | { batch: BatchMessage[] }, signal?: AbortSignal): Promise<Enqueued[]> {
-    signal?.throwIfAborted();
-    const pending = this.#pending;
-    if (pending.messages >= HTTP_LIMITS.pendingMessages || pending.bytes >= HTTP_LIMITS.pendingBytes) {
-      const advice = 'Await some of them, and then send this one again.';
-      pending.refusal ??= new BucketlineError('OVERLOADED', `The client holds too many unanswered enqueues. ${advice}`);
-    }
-    if (pending.refusal) throw pending.refusal;
+  enqueue(one: BatchMessage, signal?: AbortSignal): Promise<Enqueued> {
+    return this.#refusal() ?? this.#add({ one }, signal).then(([result]) => result as Enqueued);
+  }
 
+  enqueueBatch(batch: BatchMessage[], signal?: AbortSignal): Promise<Enqueued[]> {
+    return this.#refusal() ?? this.#add({ batch }, signal);
+  }
+
+  /** Refused calls share one rejected promise, so that a great many of them take little memory. */
+  #refusal(): Promise<never> | undefined {
+    const pending = this.#pending;
+    if (pending.messages >= HTTP_LIMITS.clientMessages || pending.bytes >= HTTP_LIMITS.clientBytes) {
+      const message = 'The client holds too many unanswered enqueues. Await them, and then send this one again.';
+      pending.refusal ??= Promise.reject(new BucketlineError('OVERLOADED', message));
+    }
+    return pending.refusal;
+  }
+
+  /** Each call starts its own request and timer, since edge runtimes end those with the handler that made them. */
+  async #add(given: { one: BatchMessage } | { batch: BatchMessage[] }, signal?: AbortSignal): Promise<Enqueued[]> {
+    signal?.throwIfAborted();
     const isBatch = 'batch' in given;
     const call: Call = { isBatch, signal, count: 0, bytes: 0, alone: isBatch, sent: false };
     this.#calls.add(call);
@@ -98,7 +109,7 @@ export class Batcher {
         this.#pending.bytes += bytes;
       },
       waitForRoom: async () => {
-        while (this.#pending.bytes >= HTTP_LIMITS.pendingBytes && call !== this.#first() && !call.outcome)
+        while (this.#pending.bytes >= HTTP_LIMITS.clientBytes && call !== this.#first() && !call.outcome)
           await pause(100);
         if (call === this.#first()) this.#progress++;
       },

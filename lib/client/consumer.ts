@@ -2,7 +2,7 @@ import { BucketlineError, hasCode } from '../core/errors.ts';
 import { describeFailure, PermanentError, RetryAfter } from '../core/handler-errors.ts';
 import { HTTP_LIMITS } from '../core/http-limits.ts';
 import { LIMITS } from '../core/limits.ts';
-import { invalid, refuseUnknown } from './errors.ts';
+import { invalid, ResponseError, refuseUnknown } from './errors.ts';
 import type { Leased, Leases } from './leases.ts';
 import { backoff, onAbort, pause } from './transport.ts';
 import type { ConsumeOptions, Consumer, FailOptions, Handler, Message } from './types.ts';
@@ -32,7 +32,9 @@ export function consume(queue: Leases, handler: Handler, options: ConsumeOptions
 
   const start = (leased: Leased): void => {
     const handle: Handler = currentRun ? (message) => currentRun.run(leased, handler, message) : handler;
-    const task = run(queue, leased, handle, leaseMs, report).then(() => {
+    // The run starts a microtask later, so that it is in `running` by the time its handler calls `stop`.
+    const task = Promise.resolve().then(async () => {
+      await run(queue, leased, handle, leaseMs, report);
       running.delete(leased);
       onRoom();
     });
@@ -80,12 +82,11 @@ export function consume(queue: Leases, handler: Handler, options: ConsumeOptions
 }
 
 function print(error: unknown, message?: Message): void {
-  console.error(
-    `bucketline: ${message ? `message ${message.id}` : 'a consumer'} failed: ${describeFailure(error).error}`,
-  );
+  const subject = message ? `message ${message.id}` : 'a consumer';
+  console.error(`bucketline: ${subject} failed: ${describeFailure(error).error}`);
 }
 
-/** Runs the handler for one message, and reports the outcome. It never rejects: a lease that cannot be settled runs out, and its message comes again. */
+/** Runs the handler for one message and reports the outcome. It never rejects: an unsettled lease runs out. */
 async function run(queue: Leases, leased: Leased, handler: Handler, leaseMs: number, report: Report): Promise<void> {
   const { lease, leaseExpiresAt: _, fanIn, ...view } = leased.message;
   const lost = new AbortController();
@@ -113,6 +114,8 @@ async function run(queue: Leases, leased: Leased, handler: Handler, leaseMs: num
     else await queue.fail(lease, failureOf(outcome.error, damaged));
   } catch (error) {
     report(error, message);
+    // The API may need S3 to store an outcome. A release needs only ZooKeeper, and saves the attempt.
+    if (error instanceof ResponseError && error.code === 'UNAVAILABLE') await queue.release(lease).catch(report);
   } finally {
     finished.abort();
   }

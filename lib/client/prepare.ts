@@ -23,7 +23,7 @@ export interface Holder {
 
 const BINARY = 'application/octet-stream';
 
-/** Everything but a stream is copied before the first `await`, so the caller may change it as soon as the call returns. */
+/** All but a stream is copied before the first `await`, so the caller may change it as soon as the call returns. */
 export async function prepare({ body, ...given }: BatchMessage, holder: Holder): Promise<Prepared> {
   const text = JSON.stringify(checkOptions(given));
   holder.hold(1, text.length);

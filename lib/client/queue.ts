@@ -25,14 +25,14 @@ export class Queue extends Leases {
     this.#batcher = batcher;
   }
 
-  /** Stores the message once, however often it has to be sent. Calls keep their order even when they are not awaited. */
-  async enqueue(body: Body, { signal, ...options }: MessageOptions & Abortable = {}): Promise<Enqueued> {
-    return (await this.#batcher.add({ one: { ...options, body } }, signal))[0] as Enqueued;
+  /** Stores the message once, however often it has to be sent. Calls keep their order without being awaited. */
+  enqueue(body: Body, { signal, ...options }: MessageOptions & Abortable = {}): Promise<Enqueued> {
+    return this.#batcher.enqueue({ ...options, body }, signal);
   }
 
   /** Gives one result for each message, in order. If it fails part-way it throws a `BatchError`. */
   enqueueBatch(batch: BatchMessage[], { signal }: Abortable = {}): Promise<Enqueued[]> {
-    return this.#batcher.add({ batch }, signal);
+    return this.#batcher.enqueueBatch(batch, signal);
   }
 
   /** Runs a handler for each message until it is stopped. Return to finish a message, and throw to retry it. */

@@ -194,7 +194,7 @@ export function pause(ms: number, signal?: AbortSignal): Promise<void> {
   });
 }
 
-/** Encodes a name as one step of a path. API Gateway decodes a path before it routes, so some characters cannot be in one. */
+/** Encodes a name as one step of a path. Some characters are refused, since API Gateway decodes before it routes. */
 export function pathStep(name: string, what: string): string {
   if (typeof name === 'string' && /^(?!\.\.?$)[^/?#\p{Cs}]+$/u.test(name)) return encodeURIComponent(name);
   throw invalid(`${JSON.stringify(name)} cannot be ${what} over HTTP: it must be text without "/", "?" or "#".`);

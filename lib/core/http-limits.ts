@@ -20,15 +20,15 @@ export const HTTP_LIMITS = {
   previewedBytes: 64 * 1024 * 1024,
   /** Past this, a fan-in's status leaves out the results, which could pass Lambda's limit on a response. */
   fanInResultBytes: 2 * 1024 * 1024,
-  /** The memory of `serve` for the bodies of callers with a token, for those of others, and for parsed JSON and answers. */
+  /** The memory of `serve` for bodies sent with a token, for other bodies, and for parsed JSON and answers. */
   memoryBytes: { bodies: 48 * 1024 * 1024, publicBodies: 16 * 1024 * 1024, work: 48 * 1024 * 1024 },
   /** How long a request waits for that memory before it gets `OVERLOADED`. */
   memoryWaitMs: 10_000,
   /** A large body's address lasts as long as S3 allows, because its lease can be extended. */
   bodyUrlMs: 7 * 24 * 3_600_000,
   /** What one client may hold for the enqueues that have not been answered. */
-  pendingMessages: 50_000,
-  pendingBytes: 128 * 1024 * 1024,
+  clientMessages: 20_000,
+  clientBytes: 128 * 1024 * 1024,
   tokens: 4000,
   tokenQueues: 100,
 } as const;

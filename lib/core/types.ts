@@ -47,7 +47,7 @@ export interface DrainResult {
 export interface LeasedMessage extends MessageView, LeasedAttempt {
   /** A presigned address, for a body large enough to have its own S3 object. */
   readonly bodyUrl: string | undefined;
-  /** The CRC-32 of the body, for checking what `bodyUrl` gives. A presigned upload has the `etag` of its object instead. */
+  /** The CRC-32 of the body, for checking what `bodyUrl` gives. A presigned upload has an `etag` instead. */
   readonly checksum: number | undefined;
   readonly etag: string | undefined;
 }

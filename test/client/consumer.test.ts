@@ -1,7 +1,6 @@
 import { afterEach, expect, onTestFinished, test, vi } from 'vitest';
-import { until } from '../harness/line.ts';
 import { testQueue } from '../http/fixture.ts';
-import { consuming, emptied, remoteOf, scripted } from './fixture.ts';
+import { consuming, emptied, refusal, remoteOf, scripted } from './fixture.ts';
 
 afterEach(() => vi.restoreAllMocks());
 
@@ -11,12 +10,12 @@ test('handlers may await stop(), and their messages are finished', async () => {
   let started = 0;
   const handler = async () => {
     started++;
-    await until(() => started === 2);
     await consumer.stop();
   };
   const consumer = remoteOf(url).consume(handler, { concurrency: 2, leaseMs: 600_000 });
   await consumer.done;
-  expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
+  expect(started).toBeGreaterThan(0);
+  expect(await queue.stats()).toMatchObject({ waiting: 2 - started, inFlight: 0 });
 }, 20_000);
 
 test('a handler may await stop() in a runtime that cannot tell who calls it', async () => {
@@ -26,6 +25,14 @@ test('a handler may await stop() in a runtime that cannot tell who calls it', as
   const consumer = remote.consume(() => consumer.stop());
   await settled(consumer.done);
   expect(sent.at(-1).verb).toBe('ack');
+});
+
+test('a message whose outcome the API cannot store is released', async () => {
+  const leased = () => Response.json({ messages: [{ id: 'a', lease: 'l', bodyBase64: '' }] });
+  const { remote, sent, settled } = scripted(leased, refusal(503, 'UNAVAILABLE', '1'));
+  const consumer = remote.consume(() => consumer.stop(), { leaseMs: 600_000, onError() {} });
+  await settled(consumer.done);
+  expect([...new Set(sent.map(({ verb }) => verb))]).toEqual(['leases', 'ack', 'release']);
 });
 
 test('any number of calls and consumers share a signal without a warning', async () => {

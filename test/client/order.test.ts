@@ -80,7 +80,7 @@ test('a call stores what its buffer and options held when it was made', async ()
 
 test.each([
   ['large', () => new Uint8Array(3_000_000), 50],
-  ['small', () => '', 50_100],
+  ['small', () => '', 20_100],
 ])('past a bound on the %s messages that it holds, the client refuses all later calls', async (_, bodyOf, count) => {
   const stored = { id: 'a', duplicate: false };
   const fetch = async () => Response.json({ ...stored, results: Array(1000).fill(stored) });

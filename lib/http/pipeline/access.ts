@@ -91,7 +91,7 @@ export function forbidden(message: string): HttpError {
 }
 
 /**
- * Throws unless the caller may use the queues that some fan-ins report to. Enqueueing a message with a `fanIn` needs this
+ * Throws unless the caller may use the queues that some fan-ins report to. Enqueueing with a `fanIn` needs this
  * too, because the message arrives there when it ends. The refusal does not give a queue's name away.
  */
 export async function assertSeesFanIns(

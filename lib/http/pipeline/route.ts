@@ -20,7 +20,7 @@ export interface RouteRequest<Params = Record<string, string>, Query = unknown, 
   hangUp(): AbortSignal | undefined;
   /** How long work may go on and still leave time to answer. */
   timeLeftMs(): number;
-  /** Waits until the server has memory for some work, or throws `OVERLOADED`. Call it before building a large answer. */
+  /** Waits until the server has this much memory free, or throws `OVERLOADED`. Call it before a large answer. */
   reserve(bytes: number, waitMs?: number): Promise<void>;
 }
 

@@ -91,7 +91,7 @@ export async function revokeToken(stores: Stores, id: string): Promise<void> {
   }
 }
 
-/** Gives whether the token existed. If it is missing after a try whose reply was lost, that try is assumed to have deleted it. */
+/** Gives whether the token existed. If it is missing after a try whose reply was lost, that try has deleted it. */
 async function deleteToken(stores: Stores, id: string): Promise<boolean> {
   const { zookeeper, timeoutMs } = stores;
   const deadline = within(timeoutMs);

@@ -67,7 +67,7 @@ async function release(parts: QueueParts, name: string): Promise<void> {
   });
 }
 
-/** Signs a new address for a leased message's body, if that is large. An address ends with the credentials that signed it. */
+/** Signs a new address for a leased message's large body. The first one ends with the credentials that signed it. */
 async function bodyUrlOf(parts: QueueParts, lease: string, deadline: Deadline): Promise<string | undefined> {
   const partition = partitionOf(parts, lease);
   const { priority, first } = backlogOf(partition, (await partition.ledger.read(deadline)).ledger, lease);

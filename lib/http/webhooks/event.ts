@@ -11,7 +11,7 @@ const NO_GROUP = 'ungrouped';
 const ATTRIBUTE_BYTES = 256;
 const ID_BYTES = 256;
 
-/** Gives the options for enqueueing a verified event. They are always valid, since a sender can do nothing about a refusal. */
+/** Gives a verified event's enqueue options. They are always valid, since a sender can do nothing about a refusal. */
 export function optionsOf(source: Source, ordering: Settings['ordering'], webhook: Webhook): MessageOptions {
   const { headers } = webhook;
   const provider = PROVIDERS[source.provider];
