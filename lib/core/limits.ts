@@ -26,7 +26,8 @@ export const LIMITS = {
   /** Up to this, which covers all that HTTP takes, a body is stored within the call's deadline or not at all. */
   promptBodyBytes: 5 * MIB,
   /** Of a connection: what its enqueues that have not been answered may hold. */
-  pendingMessages: 50_000,
+  pendingCalls: 20_000,
+  pendingMessages: 100_000,
   pendingBytes: 128 * MIB,
   segmentBytes: 2 * MIB,
   segmentMessages: 1000,

@@ -13,7 +13,7 @@ interface QueueCalls {
 }
 
 /**
- * Caps the messages and bytes that one connection holds for enqueues that it has not answered. One call at a time may go
+ * Caps the enqueues that one connection has not answered, and the messages and bytes in them. One call at a time may go
  * past the cap, so that a batch or a body of any size can be sent.
  */
 export class Admission {
@@ -21,8 +21,7 @@ export class Admission {
   readonly #queues = new Map<string, QueueCalls>();
   /** The calls to a queue that are refused in one turn of the event loop share one promise, which keeps a burst cheap. */
   readonly #refusals = new Map<string, Promise<never>>();
-  #messages = 0;
-  #bytes = 0;
+  readonly #held = { calls: 0, messages: 0, bytes: 0 };
   #pastCap = false;
 
   constructor(timeoutMs: number) {
@@ -41,26 +40,30 @@ export class Admission {
     const calls = this.#queues.get(name) ?? { count: 0 };
     const messages = Array.isArray(drafts) ? drafts.length : 1;
     const bytes = Array.isArray(drafts) ? drafts.reduce((sum, one) => sum + bytesHeldBy(one), 0) : bytesHeldBy(drafts);
-    const fits = this.#messages + messages <= LIMITS.pendingMessages && this.#bytes + bytes <= LIMITS.pendingBytes;
+    const fits =
+      this.#held.calls < LIMITS.pendingCalls &&
+      this.#held.messages + messages <= LIMITS.pendingMessages &&
+      this.#held.bytes + bytes <= LIMITS.pendingBytes;
     if (!fits && this.#pastCap) {
       calls.closedUntil = performance.now() + this.#timeoutMs;
       return this.#refuse(name);
     }
-    if (fits) this.#count(messages, bytes);
+    if (fits) this.#hold(1, messages, bytes);
     else this.#pastCap = true;
     if (calls.count++ === 0) this.#queues.set(name, calls);
     try {
       return await send(drafts);
     } finally {
-      if (fits) this.#count(-messages, -bytes);
+      if (fits) this.#hold(-1, -messages, -bytes);
       else this.#pastCap = false;
       if (--calls.count === 0) this.#queues.delete(name);
     }
   }
 
-  #count(messages: number, bytes: number): void {
-    this.#messages += messages;
-    this.#bytes += bytes;
+  #hold(calls: number, messages: number, bytes: number): void {
+    this.#held.calls += calls;
+    this.#held.messages += messages;
+    this.#held.bytes += bytes;
   }
 
   /** Rejects at the end of this turn of the event loop, so that a caller who retries at once cannot block the loop. */
@@ -69,8 +72,8 @@ export class Admission {
       this.#refusals.delete(name);
       throw new BucketlineError(
         'OVERLOADED',
-        `The message was not stored: a connection holds at most ${LIMITS.pendingMessages} messages and ` +
-          `${LIMITS.pendingBytes} bytes on their way to the stores. Await earlier enqueues, and then send it again.`,
+        `The message was not stored: a connection has at most ${LIMITS.pendingCalls} enqueues under way, with ` +
+          `${LIMITS.pendingMessages} messages and ${LIMITS.pendingBytes} bytes. Await earlier ones, and send it again.`,
       );
     });
     this.#refusals.set(name, refusal);

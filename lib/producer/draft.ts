@@ -10,8 +10,8 @@ import { type EnqueueOptions, enqueueOptionsSchema } from '../core/options.ts';
 import type { Clock } from '../zookeeper/index.ts';
 
 const BYTES = 'application/octet-stream';
-/** What a call's own objects and promises take while it waits. */
-const CALL_BYTES = 2048;
+/** What a message's own objects take while it waits. */
+const MESSAGE_BYTES = 1024;
 /** What a stream is taken to hold while it waits to be read. */
 const STREAM_BYTES = 16 * 1024;
 
@@ -75,7 +75,7 @@ export function dueOf({ delayMs = 0, deliverAt }: Draft, sentAt: number, clock: 
 export function bytesHeldBy({ source, group, idempotencyKey, attributes, fanIn }: Draft): number {
   const records = attributes || fanIn ? JSON.stringify([attributes, fanIn]).length : 0;
   const characters = (group?.length ?? 0) + (idempotencyKey?.length ?? 0) + records;
-  return CALL_BYTES + 2 * characters + (Buffer.isBuffer(source) ? source.length : STREAM_BYTES);
+  return MESSAGE_BYTES + 2 * characters + (Buffer.isBuffer(source) ? source.length : STREAM_BYTES);
 }
 
 function draftFrom({ source, contentType, checksum }: Body, given: unknown, calledAt: number): Draft {

@@ -42,7 +42,7 @@ async function measure(line, work) {
 
 test.each([
   ['500,000 small', 500_000, "'x'.repeat(100)"],
-  ['500,000 with attributes', 500_000, "{ index }, { attributes: { a: String(index).padEnd(4000, 'é') } }"],
+  ['500,000 with attributes', 500_000, "{ index }, { attributes: { a: String(index).padEnd(4000, 'v') } }"],
   ['5,000 large', 5000, 'Buffer.alloc(600_000, index)'],
 ])(
   '%s un-awaited enqueues fit in the heap, and those stored are the first',
@@ -51,8 +51,9 @@ test.each([
     const { line, queue } = await plain();
     const { stored, rest } = await measure(
       line,
-      `const calls = Array.from({ length: ${count} }, (_, index) => queue.enqueue(${args}));
-    const codes = (await Promise.allSettled(calls)).map(({ reason }) => reason?.code);
+      `const codeOf = (error) => error.code;
+    const calls = Array.from({ length: ${count} }, (_, index) => queue.enqueue(${args}).then(() => 'stored', codeOf));
+    const codes = await Promise.all(calls);
     result.stored = codes.indexOf('OVERLOADED');
     result.rest = [...new Set(codes.slice(result.stored))];`,
     );
@@ -62,7 +63,7 @@ test.each([
   },
 );
 
-test('one batch of four times the cap is stored whole', { timeout: 600_000 }, async () => {
+test('one batch of twice the cap is stored whole', { timeout: 600_000 }, async () => {
   const { line, queue } = await plain();
   await measure(line, 'await queue.enqueueBatch(Array.from({ length: 200_000 }, (_, body) => ({ body })));');
   expect((await queue.stats()).waiting).toBe(200_000);

@@ -4,15 +4,18 @@ import { batchOf, codeOf, drained, lowerLimits, numbers, plain, proxied } from '
 
 const accepted = (count, of) => numbers(of).map((index) => (index < count ? 'no error' : 'OVERLOADED'));
 
-test('calls past the cap on messages are OVERLOADED, over all queues and before any is open', async () => {
-  lowerLimits({ pendingMessages: 10 });
-  const { line, queue } = await plain();
-  const queues = [queue, await line.createQueue('other')];
-  const codes = await Promise.all(numbers(30).map((body) => codeOf(queues[body % 2].enqueue(body))));
-  expect(codes).toEqual(accepted(11, 30));
-  await queue.enqueue('later');
-  expect(await drained(queue)).toEqual(['0', '2', '4', '6', '8', '10', 'later']);
-});
+test.each(['pendingCalls', 'pendingMessages'])(
+  'calls past %s are OVERLOADED, over all queues and before any is open',
+  async (limit) => {
+    lowerLimits({ [limit]: 10 });
+    const { line, queue } = await plain();
+    const queues = [queue, await line.createQueue('other')];
+    const codes = await Promise.all(numbers(30).map((body) => codeOf(queues[body % 2].enqueue(body))));
+    expect(codes).toEqual(accepted(11, 30));
+    await queue.enqueue('later');
+    expect(await drained(queue)).toEqual(['0', '2', '4', '6', '8', '10', 'later']);
+  },
+);
 
 test('a small call does not slip in behind a large one that was refused', async () => {
   lowerLimits({ pendingBytes: 100_000 });
