@@ -59,7 +59,7 @@ export function worker(actor: Actor): void {
     startSingleWorker(actor, name, OPERATED_CONCURRENCY, async () => {
       if (actor.draining.aborted) return;
       // Now and then it ignores its signal, and runs on long after its timeout.
-      const overruns = 'handlerTimeoutMs' in settings && random.chance(0.04);
+      const overruns = 'handlerTimeoutMs' in settings && random.chance(0.06);
       await sleep(overruns ? 3 * settings.handlerTimeoutMs : random.between(5, 60));
     });
   }
@@ -208,7 +208,7 @@ function chooseFailure({ random, controls, draining }: Actor, queue: QueueName, 
   const operated = OPERATED_QUEUES.includes(queue);
   if (queue === JOBS || (!stuck && (operated ? draining.aborted : controls.faultsEnded))) return undefined;
   const retried = messages.find(({ attempt }) => attempt > 1);
-  const share = operated ? 0.12 : messages.length > 1 ? 0.06 : 0.02;
+  const share = operated ? 0.15 : messages.length > 1 ? 0.06 : 0.02;
   const message = stuck || (retried && random.chance(0.4) ? retried : random.chance(share) && random.pick(messages));
   return message ? { message, permanent: messages.length <= 3 && random.chance(operated ? 0.4 : 0.15) } : undefined;
 }

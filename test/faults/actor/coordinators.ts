@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { type FanInMessage, type Message, PermanentError, RetryAfter } from '../../../lib/index.ts';
+import { type FanIn, type FanInMessage, type Message, PermanentError, RetryAfter } from '../../../lib/index.ts';
 import { machineTime } from '../history.ts';
 import { FAN_IN_QUEUE } from '../plan.ts';
 import { type Actor, codeOf, newCall, operate, repeat, repeatUntilDrain, tolerate } from './actor.ts';
@@ -9,8 +9,13 @@ const FAN_IN_EVERY_MS = 1000;
 const BY_MESSAGE = 'by-message';
 const MEMBERS = ['a', 'b', BY_MESSAGE];
 const RETRY_AFTER_MS = 100;
-/** A late member waits for as long as this many calls take, so that it is as late on a slow machine as on a fast one. */
-const LATE_MEMBER_CALLS = 10;
+
+/**
+ * The fan-ins take these in turn. In `timeout` some members may stay away. In the others, the member that is a message
+ * fails once: for good, for good and then to be retried while the fan-in waits, or with a skip racing its retry.
+ */
+const COURSES = ['timeout', 'exhausted', 'retried', 'skipped', 'retried'] as const;
+const STATUS_READS = 20;
 
 /** Runs two callers in the process. */
 function twice(actor: Actor, role: 'lock' | 'sequence' | 'barrier', step: (call: string) => Promise<boolean>): void {
@@ -82,38 +87,45 @@ export function fanIn(actor: Actor): void {
   repeatUntilDrain(actor, 'fanIn', FAN_IN_EVERY_MS / 4, async () => {
     const turn = Math.floor(machineTime() / FAN_IN_EVERY_MS);
     const name = `fan-in ${turn}`;
-    // One in three often times out. The others wait long enough for their members even on a slow machine.
-    const hurried = turn % 3 === 0;
-    const options = { parties: MEMBERS, timeoutMs: hurried ? 2000 : 15_000 };
+    const course = COURSES[turn % COURSES.length] as (typeof COURSES)[number];
+    const options = { parties: MEMBERS, timeoutMs: course === 'timeout' ? 2000 : 20_000 };
     record({ e: 'creating', fanIn: name, ...options });
-    const began = machineTime();
     const handle = await line.createFanIn(name, { ...options, queue: FAN_IN_QUEUE, group: name });
-    const createdInMs = Math.min(machineTime() - began, 1000);
     record({ e: 'created', fanIn: name });
     const arrive = async (member: string) => {
       const call = newCall(actor);
       if (member === BY_MESSAGE) {
-        return void (await queue.enqueue('', { group: call, attributes: { name }, fanIn: { name, member } }));
+        return void (await queue.enqueue('', { group: call, attributes: { name, course }, fanIn: { name, member } }));
       }
-      // Every other fan-in stays open for a while, so that a member can fail, be retried and succeed before it fires.
-      if (member === 'b' && turn % 2 === 0) await sleep(LATE_MEMBER_CALLS * createdInMs + 300);
+      if (member === 'b' && course === 'retried') await untilMessageSucceeds(handle);
       record({ e: 'arriving', fanIn: name, member, call });
       record({ e: 'arrived', fanIn: name, member, call, ...(await handle.arrive(member, { result: call })) });
     };
-    await Promise.all(MEMBERS.filter(() => !hurried || random.chance(0.7)).map(arrive));
+    await Promise.all(MEMBERS.filter(() => course !== 'timeout' || random.chance(0.7)).map(arrive));
     return true;
   });
 }
 
-/** Takes the fan-ins' own messages, and those of their members, which it often fails and then skips or retries. */
+/** Gives up after a while, since the message's enqueue may have failed. */
+async function untilMessageSucceeds(handle: FanIn): Promise<void> {
+  for (let reads = 0, succeeded = false; reads < STATUS_READS && !succeeded; reads++) {
+    const began = machineTime();
+    succeeded = (await handle.status()).arrivals.some(({ member, failed }) => member === BY_MESSAGE && !failed);
+    // The acknowledgement follows the arrival, and takes longer on a machine where this read did.
+    await sleep(100 + (succeeded ? 3 : 0) * Math.min(machineTime() - began, 1000));
+  }
+}
+
+/** Takes the fan-ins' own messages, and those of their members, which it fails and then skips or retries. */
 function consumeFanInQueue(actor: Actor): void {
   const { record, random } = actor;
   const queue = actor.line.queue(FAN_IN_QUEUE);
   const failedOnce = new Set<string>();
 
-  function runMember({ id }: Message, fanIn: string): string {
-    if (!failedOnce.delete(id) && !actor.draining.aborted && random.chance(0.7)) {
-      const permanent = random.chance(0.5);
+  function runMember({ id, attributes: { course } }: Message, fanIn: string): string {
+    // The other process may have failed it already, and then it may fail twice.
+    if (course !== 'timeout' && !failedOnce.delete(id) && !actor.draining.aborted) {
+      const permanent = course !== 'skipped';
       failedOnce.add(id);
       record({ e: 'member-failed', fanIn, member: BY_MESSAGE, permanent });
       throw permanent ? new PermanentError('It is meant to fail for good.') : new RetryAfter(RETRY_AFTER_MS);
@@ -136,11 +148,11 @@ function consumeFanInQueue(actor: Actor): void {
   worker.on('completed', ({ attributes: { name } }) => {
     if (name) record({ e: 'member-acked', fanIn: name, member: BY_MESSAGE });
   });
-  worker.on('failed', async ({ id, attributes: { name } }, _, exhausted) => {
+  worker.on('failed', async ({ id, attributes: { name, course } }) => {
     if (!name) return;
     // A skip comes at about the time of the retry, and may win or lose against it.
     await sleep(random.between(0, RETRY_AFTER_MS));
-    const action = exhausted && random.chance(0.7) ? 'retry' : 'skip';
+    const action = course === 'retried' ? 'retry' : 'skip';
     const member = { fanIn: name, name: BY_MESSAGE };
     await operate<unknown>(actor, { queue: FAN_IN_QUEUE, action, member }, () => queue[action](id));
   });

@@ -91,7 +91,7 @@ async function unblock(actor: Actor, queue: Queue): Promise<void> {
   for await (const message of queue.blocked()) {
     if (isStuck(actor, message)) continue;
     actor.record({ e: 'blocked', queue: queue.name, ...referenceTo(message), error: message.error });
-    await actOn(actor, queue, mayDisturb(actor) && actor.random.chance(0.4) ? 'skip' : 'retry', message);
+    await actOn(actor, queue, mayDisturb(actor) && actor.random.chance(0.5) ? 'skip' : 'retry', message);
   }
 }
 

@@ -121,6 +121,7 @@ export class Messages {
       ordered: ordering !== 'none',
       delayed,
       sentAt: sent.at,
+      sentTime: sent.time,
       dueFrom: Math.max(sent.time + (delayMs ?? 0), dueAt ?? -Infinity),
       sender: delayed ? undefined : by,
       unanswered: [],

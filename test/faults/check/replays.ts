@@ -72,10 +72,13 @@ export class Replays {
     const wrong = (text: string) =>
       this.#context.report('replay', `${m} ${text}`, m, ...replays.map(({ call }) => call));
     const discardedAt = this.#deadLetters.discardOf(m)?.answered?.at ?? Infinity;
-    if (discardedAt < first.made.at) wrong('was replayed after it had been discarded.');
+    const copies = copied.filter((other) => other === original).length;
+    if (copies > replays.length) wrong('was copied twice by one replay.');
+    else if (copies > replays.filter(({ made }) => made.at < discardedAt).length) {
+      wrong('was replayed after it had been discarded.');
+    }
     if (!original.everHandled && mostReturns(original) === 0)
       wrong('was replayed, though it was purged or unfinished.');
-    if (copied.filter((other) => other === original).length > replays.length) wrong('was copied twice by one replay.');
     this.#checkCount(first, false);
     return copy.m;
   }

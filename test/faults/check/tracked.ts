@@ -35,8 +35,9 @@ export interface Tracked extends Sending {
   unit: string;
   ordered: boolean;
   delayed: boolean;
-  /** The position of its first call. */
+  /** The position and the time of its first call. */
   sentAt: number;
+  sentTime: number;
   /** It cannot join the log before this time. */
   dueFrom: number;
   /** The connection whose call order binds it, unless it is delayed or several have sent it. */
@@ -75,11 +76,11 @@ export interface Tracked extends Sending {
 const CLOCK_UNCERTAINTY_MS = 250;
 
 /** Gives the time by which an accepted call's message was surely stored and due, leaving out steps of the clock. */
-export function dueBy({ message: { delayed, delayMs = 0, dueAt }, made, accepted }: Call): number {
+export function dueBy({ message: { delayed, delayMs = 0, dueAt, sentTime }, accepted }: Call): number {
   if (!accepted) return Infinity;
   if (!delayed) return accepted.time;
-  // A delay counts from a reading of the clock, which can be late by as long as the call took.
-  const due = dueAt ?? accepted.time + (accepted.time - made.time) + delayMs;
+  // A delay counts from a reading of the clock, which can be late by as long as the sending took.
+  const due = dueAt ?? accepted.time + (accepted.time - sentTime) + delayMs;
   return Math.max(due, accepted.time) + CLOCK_UNCERTAINTY_MS;
 }
 
