@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { testCli } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';
+import { listen } from '../push/target.ts';
 
 async function setUp(settings = {}) {
   const line = await testLine();
@@ -64,6 +65,36 @@ test('slow input is sent as it comes, and a failure says how far it got', async 
   const { status, stderr } = await running.ended;
   expect(stderr).toMatch(/^bucketline: .*other content\. Stored 2 lines\. The first not stored is line 4\.\n$/);
   expect(status).toBe(4);
+});
+
+test('after a line fails in the midst of a batch, no later line is stored', async () => {
+  const { queue, texts, cli } = await setUp();
+  await queue.enqueue('other content', { idempotencyKey: 'k:1200' });
+  const lines = Array.from({ length: 4000 }, (_, n) => `line ${n + 1}`);
+  const input = lines.join('\n');
+  const { stderr } = await cli.run(['enqueue', 'orders', '--lines', '--idempotency-key', 'k'], { input });
+  expect(stderr).toMatch(/Stored 1,199 lines\. The first not stored is line 1200\.\n$/);
+  expect(await texts()).toEqual(['other content', ...lines.slice(0, 1199)]);
+});
+
+test('while S3 is down, lines are not read ahead, and none is stored after those that failed', async () => {
+  const { texts, cli } = await setUp({ inlineBytes: 0 });
+  const s3 = await listen((_request, response) => response.writeHead(503).end());
+  const env = { AWS_ENDPOINT_URL_S3: s3.url, BUCKETLINE_TIMEOUT_MS: '4000' };
+  const running = cli.start(['enqueue', 'orders', '--lines'], { env });
+  const mebibyte = Buffer.alloc(2 ** 20, `${'x'.repeat(1023)}\n`);
+  let taken = 0;
+  while (taken < 100 && !(await new Promise((resolve) => running.child.stdin.write(mebibyte, resolve)))) taken++;
+  expect(taken).toBeLessThan(5);
+  expect(await running.ended).toMatchObject({ status: 5, stderr: expect.stringContaining('Stored 0 lines') });
+  expect(await texts()).toEqual([]);
+});
+
+test('lines that are not UTF-8 are stored byte for byte', async () => {
+  const { queue, cli } = await setUp();
+  await cli.json(['enqueue', 'orders', '--lines'], { input: Buffer.from('caf\xe9 \n\xff\x00\r\x80\n', 'latin1') });
+  const bodies = await Promise.all((await queue.peek()).map((message) => message.bytes()));
+  expect(bodies.map((body) => body.toString('latin1'))).toEqual(['caf\xe9 ', '\xff\x00\r\x80']);
 });
 
 test('Ctrl-C stores no half line', async () => {

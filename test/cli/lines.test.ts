@@ -29,6 +29,10 @@ test('bytes that are not UTF-8 stay as they are', async () => {
   expect(await split([body])).toEqual([{ number: 1, body }]);
 });
 
+test('a CR that no LF follows is part of the last line', async () => {
+  expect((await split([Buffer.from('one\ntwo\r')])).map(({ body }) => body.toString())).toEqual(['one', 'two\r']);
+});
+
 const littleEndian = (text: string) => Buffer.from(text, 'utf16le');
 test.each([
   ['UTF-16LE', littleEndian('\ufeffone\ntwo\n'), /UTF-16/],

@@ -199,6 +199,22 @@ test('what a failed command left running is gone before its retry starts', async
   expect((await running.shows(/overlap|alone/))[0]).toBe('alone');
 });
 
+test.each([1, 2])('a command that ignores its timeout is gone before its retry, with %i workers', async (workers) => {
+  const { queue, work } = await setUp({ handlerTimeoutMs: 1000 });
+  const script = `${CHECK_EARLIER}; trap "" TERM; echo $$ > pid; exec sleep 40`;
+  const all = Array.from({ length: workers }, () => work(script, '--concurrency', '2'));
+  await until(async () => (await queue.stats()).workers === workers);
+  await queue.enqueue('a');
+  expect(await until(() => all.map(({ stdout }) => stdout()).join(''))).toBe('alone\n');
+});
+
+test('a worker that is alone gives a command that has timed out the time to clean up', async () => {
+  const { queue, work } = await setUp({ handlerTimeoutMs: 2000, maxAttempts: 1 });
+  await queue.enqueue('a');
+  const running = work('trap "sleep 1; echo cleaned; exit 1" TERM; sleep 40 & wait', '--drain');
+  expect(await running.ended).toMatchObject({ status: 8, stdout: 'cleaned\n' });
+});
+
 test('a command that ignores a second Ctrl-C is gone before another worker gets its message', async () => {
   const { queue, work } = await setUp();
   await queue.enqueue('a');

@@ -18,7 +18,7 @@ const ATTRIBUTE = 'BUCKETLINE_ATTRIBUTE_';
 
 /** A worker that runs a command for each message. */
 export class Jobs {
-  readonly #queue: string;
+  readonly #queue: Queue;
   readonly #command: string[];
   readonly #worker: Worker;
   readonly #supervisor = new Supervisor();
@@ -31,7 +31,7 @@ export class Jobs {
   #storeFault: Error | undefined;
 
   constructor(queue: Queue, command: string[], concurrency: number) {
-    this.#queue = queue.name;
+    this.#queue = queue;
     this.#command = command;
     this.#worker = queue
       .consume((message) => this.#handle(message), { concurrency })
@@ -106,10 +106,12 @@ export class Jobs {
 
   /** Resolves to false if the command died because nobody reads our output. */
   async #run(message: Message, signal: AbortSignal): Promise<boolean> {
+    const env = variablesOf(this.#queue.name, message);
+    const graceMs = (): Promise<number> => this.#timeUntilRetry(message).catch(() => 0);
     const streams = await JobStreams.open();
     const { status, killedBy } = await streams
       .fill(message, signal)
-      .then(() => this.#supervisor.run(this.#command, { env: variablesOf(this.#queue, message), signal, streams }))
+      .then(() => this.#supervisor.run(this.#command, { env, signal, streams, graceMs }))
       .finally(() => streams.close());
     signal.throwIfAborted();
     if (status === 0) return true;
@@ -119,6 +121,14 @@ export class Jobs {
     const heading = `${summary}\nStandard error: `;
     const tail = streams.stderrTail(LIMITS.errorChars - heading.length);
     throw new Error(tail ? heading + tail : summary);
+  }
+
+  /** This worker retries a message only once its command is gone. Other workers wait only for the back-off. */
+  async #timeUntilRetry(message: Message): Promise<number> {
+    if (!hasCode(message.signal.reason, 'TIMEOUT')) return Infinity;
+    const [{ workers }, { settings }] = await Promise.all([this.#queue.stats(), this.#queue.info()]);
+    // Half of the back-off is a margin for these reads.
+    return workers > 1 ? settings.retryDelayMs / 2 : Infinity;
   }
 }
 

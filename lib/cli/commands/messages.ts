@@ -86,8 +86,8 @@ const PEEKED: Omit<View<PeekedMessage>, 'none'> = {
 const EXHAUSTED: Omit<View<BlockedMessage>, 'none'> = {
   row: ({ id, group, attempts, failedAt, error }) => ({ id, group, attempts, failed: formatDate(failedAt), error }),
   json: async (message) => {
-    const { attempts, failedAt, error, cursor } = message;
-    return { ...fieldsOf(message), attempts, failedAt, error, cursor, ...(await bodyOf(message)) };
+    const { attempts, failedAt, error, stack, cursor } = message;
+    return { ...fieldsOf(message), attempts, failedAt, error, stack, cursor, ...(await bodyOf(message)) };
   },
 };
 

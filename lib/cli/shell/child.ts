@@ -23,6 +23,8 @@ interface RunOptions {
   env?: NodeJS.ProcessEnv;
   /** Aborting it sends SIGTERM to the command and all that it started, and SIGKILL 5 s later. */
   signal?: AbortSignal;
+  /** Once SIGTERM is sent, this may give a shorter wait for SIGKILL. */
+  graceMs?(): Promise<number>;
   /** A command with streams of its own is a job, which our signals do not reach. Any other shares our streams and signals. */
   streams?: JobStreams;
 }
@@ -62,10 +64,11 @@ export class Supervisor {
     const target = Number(child.pid) * (detached ? -1 : 1);
     this.#running.add(target);
     this.#tellWatcher();
-    let escalation: NodeJS.Timeout | undefined;
+    const force = (): unknown => child.exitCode === null && child.signalCode === null && kill(target, 'SIGKILL');
     using _ = onAbort(signal, () => {
       kill(target, 'SIGTERM');
-      escalation = setTimeout(kill, GRACE_MS, target, 'SIGKILL');
+      setTimeout(force, GRACE_MS);
+      void options.graceMs?.().then((ms) => ms < GRACE_MS && setTimeout(force, ms));
     });
     const passOn = (name: NodeJS.Signals): void => {
       // A command in our own process group has already had Ctrl-C from the terminal.
@@ -77,7 +80,6 @@ export class Supervisor {
     await streams?.close();
     // What a stopped command or a failed job has left running must not run beside the retry.
     if (signal?.aborted || (streams && code !== 0)) kill(target, 'SIGKILL');
-    clearTimeout(escalation);
     for (const name of STOP_SIGNALS) process.off(name, passOn);
     this.#running.delete(target);
     this.#tellWatcher();

@@ -89,13 +89,9 @@ export async function* linesOf(chunks: AsyncIterable<Buffer>): AsyncIterable<Inp
   let pieces: Buffer[] = [];
   let bytes = 0;
   let number = 1;
-  const add = (piece: Buffer): void => {
-    pieces.push(piece);
-    bytes += piece.length;
-  };
   const take = (): InputLine[] => {
-    const whole = Buffer.concat(pieces);
-    const body = withoutEnding(number === 1 ? firstLine(whole) : whole);
+    const whole = withoutEnding(Buffer.concat(pieces));
+    const body = number === 1 ? firstLine(whole) : whole;
     const line = { number: number++, body };
     pieces = [];
     bytes = 0;
@@ -106,7 +102,9 @@ export async function* linesOf(chunks: AsyncIterable<Buffer>): AsyncIterable<Inp
     const lines: InputLine[] = [];
     for (let start = 0; start < chunk.length && bytes <= MAX_LINE_BYTES; ) {
       const end = chunk.indexOf(LF, start);
-      add(chunk.subarray(start, end < 0 ? undefined : end));
+      const piece = chunk.subarray(start, end < 0 ? undefined : end + 1);
+      pieces.push(piece);
+      bytes += piece.length - (end < 0 ? 0 : 1);
       if (end < 0 || bytes > MAX_LINE_BYTES) break;
       lines.push(...take());
       start = end + 1;
@@ -140,5 +138,5 @@ function firstLine(line: Buffer): Buffer {
 }
 
 function withoutEnding(line: Buffer): Buffer {
-  return line.at(-1) === CR ? line.subarray(0, -1) : line;
+  return line.at(-1) === LF ? line.subarray(0, line.at(-2) === CR ? -2 : -1) : line;
 }
