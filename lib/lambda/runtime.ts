@@ -15,11 +15,13 @@ const LONGEST_RUN_MS = 900_000;
 export function lambdaRuntime(): Runtime {
   const logger = lazyLogger();
   let connecting: Promise<Connection> | undefined;
-  const connection = (): Promise<Connection> => {
+  const connection = async (): Promise<Connection> => {
     connecting ??= openConnection({ logger }).catch((error) => {
       connecting = undefined;
       throw error;
     });
+    // Nobody closes this connection, so it must not keep a test or a script from ending.
+    (await connecting).stores.zookeeper.allowExitOnIdle();
     return connecting;
   };
   return { connection, env: process.env, logger };

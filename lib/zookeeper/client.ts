@@ -158,6 +158,11 @@ export class ZooKeeper {
     return this.#clock;
   }
 
+  /** Lets the process end while no call is pending. The connection stays open for as long as the process lives. */
+  allowExitOnIdle(): void {
+    this.#calls.allowExitOnIdle();
+  }
+
   /** Ends the session, so that its ephemeral nodes go at once, and everything that is pending. */
   close(): Promise<void> {
     const closed = this.#calls.close();

@@ -33,7 +33,9 @@ export class PendingCalls {
   readonly #all = new Set<PendingCall>();
   readonly #unsent = new Set<PendingCall>();
   readonly #bySignal = new Map<AbortSignal, { calls: Set<PendingCall>; listener: Disposable | undefined }>();
+  /** This timer is what keeps the process alive. The sockets and their own timers do not. */
   #timer: NodeJS.Timeout | undefined;
+  #exitsOnIdle = false;
   #checkAt = Infinity;
   #awakeAt = performance.now();
   /** Deadlines that fall between these times are put off to the later one. */
@@ -84,6 +86,11 @@ export class PendingCalls {
     });
   }
 
+  allowExitOnIdle(): void {
+    this.#exitsOnIdle = true;
+    this.#keepProcessAlive();
+  }
+
   close(): Promise<void> {
     this.closed = true;
     clearTimeout(this.#timer);
@@ -104,6 +111,7 @@ export class PendingCalls {
   #add(call: PendingCall): void {
     const { endsAt, signal } = call;
     this.#all.add(call);
+    this.#keepProcessAlive();
     if (endsAt < this.#checkAt) this.#scheduleCheck(endsAt);
     if (!signal || this.#bySignal.get(signal)?.calls.add(call)) return;
     const calls = new Set([call]);
@@ -121,7 +129,14 @@ export class PendingCalls {
       shared.listener?.[Symbol.dispose]();
     }
     this.#unsent.delete(call);
-    return this.#all.delete(call);
+    const wasPending = this.#all.delete(call);
+    this.#keepProcessAlive();
+    return wasPending;
+  }
+
+  #keepProcessAlive(): void {
+    if (this.#exitsOnIdle && this.#all.size === 0) this.#timer?.unref();
+    else this.#timer?.ref();
   }
 
   #scheduleCheck(endsAt: number): void {
@@ -129,7 +144,8 @@ export class PendingCalls {
     this.#checkAt = endsAt;
     const delayMs = Math.max(MIN_CHECK_MS, endsAt - performance.now());
     // The check runs after the sockets are read, so that a reply that has already arrived still counts.
-    this.#timer = setTimeout(() => setImmediate(() => this.#check()), delayMs).unref();
+    this.#timer = setTimeout(() => setImmediate(() => this.#check()), delayMs);
+    this.#keepProcessAlive();
   }
 
   #check(): void {

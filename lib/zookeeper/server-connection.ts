@@ -75,6 +75,7 @@ export class ServerConnection {
       ? tls.connect({ servername, ...config.tls, host, port }, ready)
       : net.connect(port, host, ready);
     this.#socket
+      .unref()
       .setNoDelay()
       .on('error', (error: NodeJS.ErrnoException) => this.destroy(error.message || String(error.code)))
       .on('close', () => this.destroy('it closed the connection'))
@@ -86,7 +87,7 @@ export class ServerConnection {
           this.destroy(messageOf(error));
         }
       });
-    this.#timer = setInterval(() => this.#countSilence(), timeoutMs / SILENT_TICKS);
+    this.#timer = setInterval(() => this.#countSilence(), timeoutMs / SILENT_TICKS).unref();
   }
 
   get zxid(): bigint {
@@ -147,7 +148,7 @@ export class ServerConnection {
       this.#countSilence();
       // The heartbeat is due half a tick early, so that a timer's jitter does not put it off by a whole one.
       if (ageOf(this.#lastSent) >= (TICKS_PER_HEARTBEAT - 0.5) * tickMs) void this.#heartbeat();
-    }, tickMs);
+    }, tickMs).unref();
   }
 
   #countSilence(): void {

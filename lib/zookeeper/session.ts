@@ -90,7 +90,7 @@ export class LiveSession implements Session {
     this.#timer = setTimeout(
       () => this.alive() && this.#scheduleCheck(),
       Math.max(0, Math.min(this.#timeLeft(), checkMs)),
-    );
+    ).unref();
   }
 }
 
