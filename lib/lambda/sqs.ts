@@ -1,6 +1,7 @@
 import { isUtf8 } from 'node:buffer';
 import { createHash } from 'node:crypto';
 import type { Callback, Context, SQSEvent, SQSRecord } from 'aws-lambda';
+import { hasCode } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import type { Logger } from '../core/logger.ts';
 import type { Settings } from '../core/settings.ts';
@@ -17,40 +18,43 @@ interface SqsCall {
   logger: Logger;
 }
 
-/** Lambda's largest event, so no handler written for SQS has seen more. */
+/** This is Lambda's largest event, so no handler written for SQS has seen a larger body. */
 const MAX_BODY_BYTES = 6 * 1024 * 1024;
 
 /** Gives a batch to a handler as an SQS event, and reads its answer by Lambda's rules. */
 export async function runAsSqs(call: SqsCall, messages: Message[]): Promise<BatchResult> {
   const Records: SQSRecord[] = [];
-  const unfit: string[] = [];
+  const leftOut: string[] = [];
   const heldGroups = new Set<string | undefined>();
   const bodies = await Promise.all(messages.map(textOf));
-  let fault: Error | undefined;
   for (const [index, message] of messages.entries()) {
     const body = bodies[index];
     const group = { strict: call.queue, group: message.group, none: message.id }[call.ordering];
-    if (heldGroups.has(group)) {
-      unfit.push(message.id);
-    } else if (body === undefined) {
-      fault ??= new Error(`Message ${message.id} is not UTF-8 text of at most 6 MiB, so no SQS event can hold it.`);
+    if (body === undefined) {
       call.logger.warn({ queue: call.queue, messageId: message.id }, 'An SQS event cannot hold this message');
-      unfit.push(message.id);
       heldGroups.add(group);
-    } else {
-      Records.push(toRecord(call.queue, message, body, call.context));
     }
+    if (body === undefined || heldGroups.has(group)) leftOut.push(message.id);
+    else Records.push(toRecord(call.queue, message, body, call.context));
   }
-  if (Records.length === 0) throw fault;
-  // Read first, since a handler may change the event.
+  if (Records.length === 0)
+    throw new Error('The body is not UTF-8 text of at most 6 MiB, so no SQS event can hold it.');
+  // The ids are read first, since a handler may change the event.
   const ids = Records.map(({ messageId }) => messageId);
-  return { failed: [...unfit, ...failuresOf(await invoke(call.handler, { Records }, call.context), ids)] };
+  const answer = await invoke(call.handler, { Records }, call.context).catch((error) => {
+    // When every record fails, Powertools keeps their errors in a field of its own, where they would not be stored.
+    throw Array.isArray(error?.recordErrors) ? new AggregateError(error.recordErrors, error.message) : error;
+  });
+  return { failed: [...leftOut, ...failuresOf(answer, ids)] };
 }
 
+/** Gives nothing for a body that no event can hold. The worker knows which of those are damaged, and exhausts them. */
 async function textOf(message: Message): Promise<string | undefined> {
   if (message.size > MAX_BODY_BYTES) return undefined;
-  const bytes = await message.bytes();
-  return isUtf8(bytes) ? bytes.toString() : undefined;
+  const bytes = await message.bytes().catch((error) => {
+    if (!hasCode(error, 'CORRUPT_PAYLOAD')) throw error;
+  });
+  return bytes && isUtf8(bytes) ? bytes.toString() : undefined;
 }
 
 function toRecord(queue: string, message: Message, body: string, context: Context): SQSRecord {

@@ -23,7 +23,7 @@ export function signingKeys(env: NodeJS.ProcessEnv): Buffer[] {
   });
 }
 
-/** Makes the headers of Standard Webhooks. Its own package would decode the body as text, and so sign other bytes. */
+/** Makes the headers of Standard Webhooks. Its own package needs the whole body in memory. */
 export async function sign(keys: Buffer[], id: string, now: number, body: Chunks): Promise<Record<string, string>> {
   const timestamp = String(Math.floor(now / 1000));
   const hmacs = keys.map((key) => createHmac('sha256', key).update(`${id}.${timestamp}.`));

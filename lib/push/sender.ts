@@ -4,8 +4,7 @@ import http, { type ClientRequest, type IncomingMessage } from 'node:http';
 import https from 'node:https';
 import { isIP, type LookupFunction } from 'node:net';
 import { isLinkLocal, type Target } from '../core/endpoints.ts';
-import { messageOf } from '../core/errors.ts';
-import { RetryAfter } from '../core/handler-errors.ts';
+import { describeFailure, RetryAfter } from '../core/handler-errors.ts';
 import { LIMITS } from '../core/limits.ts';
 import type { Message } from '../core/types.ts';
 import { type Chunks, headersOf, retryAfterMs, sign } from './headers.ts';
@@ -70,9 +69,7 @@ export class Sender {
       });
     } catch (error) {
       signal.throwIfAborted();
-      // With several addresses to try, Node's error has no message of its own.
-      const cause = error instanceof AggregateError ? error.errors[0] : error;
-      throw new Error(`Could not deliver to the target: ${messageOf(cause)}.`, { cause });
+      throw new Error(`Could not deliver to the target: ${describeFailure(error).error}.`);
     } finally {
       clearTimeout(timer);
     }

@@ -1,9 +1,11 @@
+import { randomUUID } from 'node:crypto';
 import { runInNewContext } from 'node:vm';
 import { processPartialResponse, SqsFifoPartialProcessorAsync } from '@aws-lambda-powertools/batch';
 import { afterAll, beforeAll, expect, onTestFinished, test, vi } from 'vitest';
 import { lambdaRuntime } from '../../lib/lambda/runtime.ts';
 import { failuresOf } from '../../lib/lambda/sqs.ts';
 import { drainBatchHandler, drainHandler, sqsHandler, warmLine } from '../../lib/lambda.ts';
+import { damageObjects } from '../harness/damage.ts';
 import { testLine, testRoot } from '../harness/line.ts';
 import { lambdaContext } from '../push/runtime.ts';
 
@@ -166,6 +168,39 @@ test('a body that is not text is never altered to fit: it fails, and holds back 
   );
   expect(seen).toEqual(['beside it']);
   expect(await queue.blocked()).toMatchObject([{ group: 'g', error: expect.stringContaining('not UTF-8') }]);
+});
+
+test('a damaged large body is exhausted unseen, and the messages before and beside it are finished', async () => {
+  const name = `damaged-${randomUUID()}`;
+  const queue = await (await testLine()).createQueue(name, { ordering: 'group', ...AT_ONCE });
+  await queue.enqueueBatch([
+    { body: 'before it', group: 'g' },
+    { body: 'large'.repeat(200_000), group: 'g' },
+    { body: 'behind it', group: 'g' },
+    { body: 'beside it', group: 'h' },
+  ]);
+  await damageObjects(name, 'largelarge');
+  const seen: string[] = [];
+  await sqsHandler(queue, async ({ Records }) => void seen.push(...Records.map(({ body }) => body)))(
+    {},
+    lambdaContext(15_000),
+  );
+  expect(seen.sort()).toEqual(['before it', 'beside it']);
+  expect(await queue.blocked()).toMatchObject([{ size: 1_000_000, error: expect.stringContaining('CORRUPT_PAYLOAD') }]);
+});
+
+const refuse = async () => Promise.reject(new Error('Cannot ship', { cause: new Error('no such customer') }));
+test.each([
+  ['throws', refuse],
+  ['gives its callback', (_event, _context, callback) => void refuse().catch(callback)],
+  [
+    'has Powertools collect',
+    (event, context) => processPartialResponse(event, refuse, new SqsFifoPartialProcessorAsync(), { context }),
+  ],
+])('the error that an SQS handler %s is stored with its cause', async (_, handler) => {
+  const queue = await filled(['a'], { maxAttempts: 1 });
+  await sqsHandler(queue, handler)();
+  expect(await queue.blocked()).toMatchObject([{ error: expect.stringContaining('Cannot ship: no such customer') }]);
 });
 
 test("an answer is read by Lambda's rules for partial batches", () => {

@@ -72,6 +72,7 @@ test('bytes that are not text are signed as they are', async () => {
   const [{ headers, body }] = target.received;
   expect(body).toEqual(bytes);
   expect(headers['webhook-signature']).toBe(signatureOf(SECRET, headers, bytes));
+  expect(() => new Webhook(SECRET).verify(body, headers, { jsonParse: false })).not.toThrow();
 });
 
 test('with two secrets, a target that knows either accepts the delivery', async () => {
@@ -151,6 +152,12 @@ test('a target that is down, silent or hangs up fails the delivery with the caus
   await rude.down();
   await expect(send(rude.url)).rejects.toThrow('ECONNREFUSED');
   await expect(send(`http://localhost:${rude.port}/`)).rejects.toThrow('ECONNREFUSED');
+});
+
+test('a failed connection is told with its code, such as when a plain port is taken for TLS', async () => {
+  const { port, url } = await listen((request) => request.socket.destroy());
+  await expect(sender()(url)).rejects.toThrow('Could not deliver to the target: socket hang up (ECONNRESET)');
+  await expect(sender()(`https://127.0.0.1:${port}/`)).rejects.toThrow(/EPROTO|ERR_SSL/);
 });
 
 test('a target may think for longer than an idle connection is kept', async () => {
