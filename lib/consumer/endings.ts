@@ -41,11 +41,6 @@ interface Retirement extends PreparedEnding {
   blocks: boolean;
 }
 
-/** Whether anything waits to hear of the message's end. */
-export function isAwaited({ fanIn }: MessageHeader): boolean {
-  return fanIn !== undefined;
-}
-
 /**
  * What happens to a message when its attempts are over, whoever saw them end: its fan-in is told, and a failed one
  * blocks its group, becomes a dead letter, or in a `none` queue waits in the timers for a distant retry.

@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import { unlessAborted } from '../core/abort.ts';
 import { sleep } from '../core/deadline.ts';
 import { BucketlineError, hasCode } from '../core/errors.ts';
 import { describeFailure, PermanentError, RetryAfter } from '../core/handler-errors.ts';
@@ -8,7 +9,6 @@ import type { Outcome } from '../ledger/settle.ts';
 import { Delivery, type Reading } from '../storage/message-view.ts';
 import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
 import type { Endings } from './endings.ts';
-import { isAwaited } from './endings.ts';
 import type { HandlerAdapter, HandlerCall, HandlerResult } from './handler.ts';
 import { handlerCalls } from './handler.ts';
 import type { PartitionConsumer } from './partition-consumer.ts';
@@ -49,26 +49,34 @@ interface Item {
   fault?: Error;
 }
 
-/** One claim, from fetching its messages to the verdict on what its handler did. */
+/**
+ * One claim, from fetching its messages to the verdict on what its handler did. Its methods are those steps, in order.
+ * They call each other and do not await, because each promise on this path slows a busy worker by a few percent.
+ */
 export class Execution implements Reading {
   readonly source: PartitionConsumer;
   readonly claim: Claim;
   /** Its handler has been called. */
   started = false;
+
   /** Its leases should still be in the ledger, because no outcome has been reported. */
   holding = true;
   readonly #context: ExecutionContext;
+  /** It is apart from the execution, since a timer or socket that the handler makes keeps it alive. */
+  readonly #call: HandlerCall;
   /** For each part of the claim, once they are fetched. */
   #items: Item[][] = [];
   #controller: AbortController | undefined;
   #aborted: BucketlineError | undefined;
-  /** Set once its handler has been called. */
-  #call: HandlerCall | undefined;
-  #timesOutAt = Infinity;
-  #interrupt: ((nothing: undefined) => void) | undefined;
+  #startedAt = 0;
+  #timeoutMs = Infinity;
+  /** Ends the handler's time, or once it is aborted, its grace. */
+  #timer: NodeJS.Timeout | undefined;
+  #onEnd = (): void => {};
 
   constructor(context: ExecutionContext, source: PartitionConsumer, claim: Claim) {
     this.#context = context;
+    this.#call = { worker: context.worker, running: false };
     this.source = source;
     this.claim = claim;
   }
@@ -81,7 +89,7 @@ export class Execution implements Reading {
   get signal(): AbortSignal {
     // After a freeze or a long computation no timer has fired yet, so this is what notices that time is up.
     this.#context.session.alive();
-    if (this.#call?.running && performance.now() > this.#timesOutAt) this.#timeOut();
+    if (this.#call.running && performance.now() - this.#startedAt > this.#timeoutMs) this.#timeOut();
     if (!this.#controller) {
       this.#controller = new AbortController();
       // Every message of a batch shares it.
@@ -91,16 +99,22 @@ export class Execution implements Reading {
     return this.#controller.signal;
   }
 
-  /** A `TIMEOUT` fails the messages. Any other reason hands them back. */
-  abort(reason: BucketlineError): void {
-    this.#aborted ??= reason;
-    if (this.#call?.running) this.#context.worker.slots.markAborted(this.claim, this.source.partition.index);
-    this.#controller?.abort(this.#aborted);
-    this.#interrupt?.(undefined);
-  }
-
   downloadFailed(id: string, error: Error): void {
     for (const item of this.#items.flat()) if (item.message.id === id) item.fault = error;
+  }
+
+  /** A `TIMEOUT` fails the messages. Any other reason hands them back. */
+  abort(reason: BucketlineError): void {
+    if (this.#aborted) return;
+    this.#aborted = reason;
+    this.#controller?.abort(reason);
+    if (!this.#call.running) return;
+    // The outcome does not wait for the handler, but the slot and the groups do.
+    this.#context.worker.slots.markAborted(this.claim, this.source.partition.index);
+    this.#stopClock();
+    this.#timer = setTimeout(() => this.#afterHandler([], []), TIMING.abortGraceMs).unref();
+    if (reason.code === 'TIMEOUT') for (const item of runnableOf(this.#items)) item.result = { error: reason };
+    this.#report();
   }
 
   /** Makes its messages if they are in memory, as they mostly are after a prefetch. Gives whether they are made. */
@@ -112,32 +126,10 @@ export class Execution implements Reading {
     return this.#items.length > 0;
   }
 
-  async run(): Promise<void> {
-    // Awaited even when they are ready, so that no handler starts in the middle of a turn of the loop.
-    await (this.prepare() || this.#fetch());
-    const runnable = runnableOf(this.#items);
-    this.started =
-      runnable.length > 0 &&
-      this.#context.session.alive() &&
-      this.#context.worker.accepting() &&
-      !this.#aborted &&
-      this.#timeToStart() > 0;
-    if (this.started) await this.#handle(runnable);
-    else this.#context.freeSlot(this);
-
-    this.holding = false;
-    const reports = this.claim.parts.map((part, index) => this.#report(part, this.#items[index] ?? []));
-    for (const report of reports) await report;
-  }
-
-  /** How much later the handler could start and still have all its time within the lease. */
-  #timeToStart(): number {
-    const { clock, settings } = this.source.partition.queue;
-    if (this.claim.deadline === 0) return Infinity;
-    return Math.max(
-      0,
-      this.claim.deadline - (settings.handlerTimeoutMs ?? Infinity) - TIMING.reportMs - clock.earliest(),
-    );
+  run(onEnd: () => void): void {
+    this.#onEnd = onEnd;
+    if (this.prepare()) this.#start();
+    else void this.#fetch().then(() => this.#start());
   }
 
   /** If a store is down there are no items: that is not the messages' fault, and they go back. */
@@ -147,21 +139,12 @@ export class Execution implements Reading {
     const reads = this.claim.parts.map(({ priority, offsets }) =>
       partition.reader(priority).readToDeliver(offsets, deadline),
     );
+    const reading = Promise.all(reads).catch((error: unknown) => void this.source.backOff(error));
     // A slow fetch must not run the lease out, which would cost an attempt. It goes on, and serves the next claim.
     const timer = this.claim.deadline > 0 ? setTimeout(() => this.abort(leaseLost()), this.#timeToStart()) : undefined;
-    const parts = await this.#unlessAborted(
-      Promise.all(reads).catch((error: unknown) => void this.source.backOff(error)),
-    );
+    const parts = await unlessAborted(this.signal, reading).catch(() => undefined);
     clearTimeout(timer);
     this.#items = this.#itemsOf(parts ?? []);
-  }
-
-  #unlessAborted<T>(work: Promise<T>): Promise<T | undefined> {
-    return new Promise((resolve) => {
-      this.#interrupt = resolve;
-      if (this.#aborted) resolve(undefined);
-      void work.then(resolve);
-    });
   }
 
   #itemsOf(parts: StoredMessage[][]): Item[][] {
@@ -176,81 +159,109 @@ export class Execution implements Reading {
     });
   }
 
-  #timeOut(): void {
-    const { handlerTimeoutMs } = this.source.partition.queue.settings;
-    this.abort(new BucketlineError('TIMEOUT', `The handler took longer than ${handlerTimeoutMs} ms.`));
+  /** How much later the handler could start and still have all its time within the lease. */
+  #timeToStart(): number {
+    const { clock, settings } = this.source.partition.queue;
+    if (this.claim.deadline === 0) return Infinity;
+    const neededMs = (settings.handlerTimeoutMs ?? Infinity) + TIMING.reportMs;
+    return Math.max(0, this.claim.deadline - neededMs - clock.earliest());
   }
 
-  async #handle(items: Item[]): Promise<void> {
-    const { handlerTimeoutMs } = this.source.partition.queue.settings;
-    const timer = handlerTimeoutMs === undefined ? undefined : setTimeout(() => this.#timeOut(), handlerTimeoutMs);
-    const startedAt = performance.now();
-    this.#timesOutAt = startedAt + (handlerTimeoutMs ?? Infinity);
-    const { worker } = this.#context;
-    const call = { worker, running: true };
-    this.#call = call;
-    const handling = handlerCalls.run(call, () => worker.handler.handle(items.map(({ message }) => message)));
-    const results = await this.#unlessAborted(handling);
-    worker.onHandled(performance.now() - startedAt);
-    clearTimeout(timer);
-
-    if (!results || this.#aborted) {
-      if (this.#aborted?.code === 'TIMEOUT') for (const item of items) item.result = { error: this.#aborted };
-      let grace: NodeJS.Timeout | undefined;
-      const graceOver = new Promise((resolve) => (grace = setTimeout(resolve, TIMING.abortGraceMs).unref()));
-      void Promise.race([handling, graceOver]).then(() => {
-        clearTimeout(grace);
-        call.running = false;
-        this.#context.freeSlot(this);
-      });
+  #start(): void {
+    const { session, worker } = this.#context;
+    const items = runnableOf(this.#items);
+    this.started =
+      items.length > 0 && session.alive() && worker.accepting() && !this.#aborted && this.#timeToStart() > 0;
+    if (!this.started) {
+      this.#finish();
       return;
     }
-    call.running = false;
+    this.#call.running = true;
+    this.#startedAt = performance.now();
+    this.#timeoutMs = this.source.partition.queue.settings.handlerTimeoutMs ?? Infinity;
+    if (this.#timeoutMs < Infinity) this.#timer = setTimeout(() => this.#timeOut(), this.#timeoutMs);
+    const messages = items.map(({ message }) => message);
+    void handlerCalls
+      .run(this.#call, worker.handler.handle, messages)
+      .then((results) => this.#afterHandler(items, results));
+  }
+
+  #timeOut(): void {
+    this.abort(new BucketlineError('TIMEOUT', `The handler took longer than ${this.#timeoutMs} ms.`));
+  }
+
+  #stopClock(): void {
+    clearTimeout(this.#timer);
+    this.#context.worker.onHandled(performance.now() - this.#startedAt);
+  }
+
+  #afterHandler(items: Item[], results: HandlerResult[]): void {
+    if (!this.#call.running) return;
+    this.#call.running = false;
+    if (this.#aborted) {
+      clearTimeout(this.#timer);
+      this.#context.freeSlot(this);
+      return;
+    }
+    this.#stopClock();
     const faults = items.filter(({ fault }) => fault).map(({ fault }) => fault as Error);
     items.forEach((item, index) => {
       item.result = fairResult(item, results[index] as HandlerResult, faults);
     });
     if (faults.some(isOutage) && items.some(({ result }) => !result)) this.source.backOff(faults.find(isOutage));
-    if (items.some(({ stored }) => isAwaited(stored.header))) {
-      for (const item of this.#items.flatMap(finishedOf)) if (isAwaited(item.stored.header)) await this.#announce(item);
-    }
-    this.#context.freeSlot(this);
+    if (items.some(({ stored }) => stored.header.fanIn)) void this.#announce().then(() => this.#finish());
+    else this.#finish();
   }
 
-  /** A message whose success cannot be announced before the lease ends is handed back, and so runs again. */
-  async #announce(item: Item): Promise<void> {
-    const { value } = item.result as { value: unknown };
-    while (!this.signal.aborted) {
-      try {
-        return await this.#context.endings.succeeded(item.stored.header, value, this.signal);
-      } catch (error) {
-        if (!this.signal.aborted) this.#context.worker.onError(error);
-        await sleep(TIMING.retryMs, this.signal);
+  /** Tells fan-ins of the successes. One that cannot be told before the lease ends is handed back, and so runs again. */
+  async #announce(): Promise<void> {
+    for (const item of this.#items.flatMap(finishedOf)) {
+      const { value } = item.result as { value: unknown };
+      for (let told = !item.stored.header.fanIn; !told && item.result; ) {
+        try {
+          this.signal.throwIfAborted();
+          await this.#context.endings.succeeded(item.stored.header, value, this.signal);
+          told = true;
+        } catch (error) {
+          if (this.#aborted) item.result = undefined;
+          else this.#context.worker.onError(error);
+          await sleep(TIMING.retryMs, this.signal);
+        }
       }
     }
-    item.result = undefined;
   }
 
-  async #report(part: Part, items: Item[]): Promise<void> {
+  #finish(): void {
+    this.#context.freeSlot(this);
+    this.#report();
+  }
+
+  #report(): void {
+    this.holding = false;
+    let left = this.claim.parts.length;
+    this.claim.parts.forEach((part, index) => {
+      const items = this.#items[index] ?? [];
+      const outcome = outcomeOf(this.claim, part, items);
+      this.source.report(outcome, (verdict) => {
+        if (verdict === 'refused') this.#lost(part, items);
+        else this.#stored(items, outcome.finished, verdict === 'exhausted');
+        if (--left === 0) this.#onEnd();
+      });
+    });
+  }
+
+  #stored(items: Item[], finished: number, exhausted: boolean): void {
     const { reporter } = this.#context.worker;
-    const outcome = outcomeOf(this.claim, part, items);
-    const head = items[outcome.finished];
-    const verdict = await this.source.report(outcome);
-    if (verdict === 'refused') {
-      this.abort(leaseLost());
-      const {
-        group,
-        priority,
-        offsets: [first = 0],
-      } = part;
-      const { lostLeases } = this.source.partition;
-      if (!this.#context.session.alive()) lostLeases.add({ owner: this.claim.owner, group, priority, first });
-      if (this.started) for (const { message } of items) reporter.lost(message);
-      return;
-    }
-    for (const { message } of items.slice(0, outcome.finished)) reporter.completed(message);
-    if (head?.result && 'error' in head.result)
-      reporter.failed(head.message, head.result.error, verdict === 'exhausted');
+    const head = items[finished];
+    for (const { message } of items.slice(0, finished)) reporter.completed(message);
+    if (head?.result && 'error' in head.result) reporter.failed(head.message, head.result.error, exhausted);
+  }
+
+  #lost({ group, priority, offsets: [first = 0] }: Part, items: Item[]): void {
+    const { lostLeases } = this.source.partition;
+    this.abort(leaseLost());
+    if (!this.#context.session.alive()) lostLeases.add({ owner: this.claim.owner, group, priority, first });
+    if (this.started) for (const { message } of items) this.#context.worker.reporter.lost(message);
   }
 }
 

@@ -15,6 +15,7 @@ export interface HandlerAdapter {
 
 export interface HandlerCall {
   worker: object;
+  /** The handler has not ended, nor has the grace that an aborted one gets. */
   running: boolean;
 }
 

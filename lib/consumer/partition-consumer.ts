@@ -37,7 +37,7 @@ export interface Receiver {
 export interface Task {
   /** Does what it can without side effects while the claim is still being written. */
   prepare?(): void;
-  run(): Promise<void>;
+  run(onEnd: () => void): void;
 }
 
 export interface ConsumerOptions {
@@ -60,7 +60,7 @@ export class PartitionConsumer {
   readonly #notifier = new Notifier();
   readonly #watcher: PartitionWatcher;
   readonly #background: BackgroundTasks;
-  readonly #reports: { outcome: Outcome; resolve(verdict: Verdict): void }[] = [];
+  readonly #reports: { outcome: Outcome; onVerdict(verdict: Verdict): void }[] = [];
   #state = INITIAL_STATE;
   /** Since when the lower priorities have waited for due messages of a higher one to be moved. */
   #heldSince: number | undefined;
@@ -94,10 +94,10 @@ export class PartitionConsumer {
   }
 
   /** Has the next write carry an outcome. If the session ends first, the outcome is refused. */
-  report(outcome: Outcome): Promise<Verdict> {
-    if (this.#phase === 'over') return Promise.resolve('refused');
+  report(outcome: Outcome, onVerdict: (verdict: Verdict) => void): void {
+    if (this.#phase === 'over') queueMicrotask(() => onVerdict('refused'));
+    else this.#reports.push({ outcome, onVerdict });
     this.wake();
-    return new Promise((resolve) => this.#reports.push({ outcome, resolve }));
   }
 
   /** Claims nothing for a while, because a store has failed. */
@@ -136,7 +136,7 @@ export class PartitionConsumer {
       await this.#notifier.wait();
     }
     this.#phase = 'over';
-    for (const { resolve } of this.#reports.splice(0)) resolve('refused');
+    for (const { onVerdict } of this.#reports.splice(0)) onVerdict('refused');
     this.#notifier.close();
     slots.served(this);
     await this.#watcher.close();
@@ -183,8 +183,12 @@ export class PartitionConsumer {
     // This partition may have more work, so queue it for the next free slot.
     if (room > 0 && room === claims.length) slots.enqueue(this);
     if (expiries.length > 0) receiver.review?.(this, change.ledger);
-    for (const verdict of verdicts) this.#reports.shift()?.resolve(verdict);
-    for (const task of tasks) void task.run().then(this.#taskEnded);
+    const settled = this.#reports.splice(0, verdicts.length);
+    // Listeners and handlers are the user's code, which must not run in the middle of a turn.
+    queueMicrotask(() => {
+      for (const [index, { onVerdict }] of settled.entries()) onVerdict(verdicts[index] as Verdict);
+      for (const task of tasks) task.run(this.#taskEnded);
+    });
 
     const timerDelayMs = watcher.idleList.second ? TIMING.timerCourtesyMs : 0;
     const dueAt = this.#background.start(snapshot, change, loads, receiver.accepting() ? timerDelayMs : Infinity);

@@ -91,7 +91,7 @@ class LeaseRequest implements Receiver {
   }
 
   taskFor(claim: Claim, source: PartitionConsumer): Task {
-    return { run: () => this.#take(source, claim) };
+    return { run: (onEnd) => void this.#take(source, claim).then(onEnd) };
   }
 
   onIdle(searched: boolean): void {
@@ -110,7 +110,8 @@ class LeaseRequest implements Receiver {
     const { owner, token, deadline } = claim;
     const { group, priority, offsets, attempt } = claim.parts[0] as Part;
     const unfinished: Outcome = { group, priority, owner, token, finished: 0, next: offsets[0] ?? 0 };
-    const handBack = (): Promise<unknown> => source.report(unfinished);
+    const report = (outcome: Outcome): Promise<unknown> => new Promise((resolve) => source.report(outcome, resolve));
+    const handBack = (): Promise<unknown> => report(unfinished);
     if (this.#held++ === 0) this.#heldSince = performance.now();
     try {
       const [stored] = (await source.partition.reader(priority).readToDeliver(offsets, queue.deadline())) as [
@@ -119,7 +120,7 @@ class LeaseRequest implements Receiver {
       const { header } = stored;
       if (!isIntact(stored)) {
         const { code, message } = corruption(header);
-        await source.report({
+        await report({
           ...unfinished,
           failure: { id: header.id, error: `${code}: ${message}`, permanent: true },
         });

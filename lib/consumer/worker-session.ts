@@ -71,7 +71,7 @@ export class WorkerSession implements Receiver {
 
   taskFor(claim: Claim, source: PartitionConsumer): Task {
     const execution = new Execution(this.#context, source, claim);
-    return { prepare: () => execution.prepare(), run: () => this.#start(execution) };
+    return { prepare: () => execution.prepare(), run: (onEnd) => this.#start(execution, onEnd) };
   }
 
   review(source: PartitionConsumer, { backlogs }: Ledger): void {
@@ -94,13 +94,13 @@ export class WorkerSession implements Receiver {
     if (this.#queue.deleted || (session.alive() && !session.signal.aborted)) this.#worker.onError(error);
   }
 
-  #start(execution: Execution): Promise<void> {
+  #start(execution: Execution, onEnd: () => void): void {
     if (this.#executions.length >= 2 * this.#worker.slots.concurrency) {
       this.#executions = this.#executions.filter(({ holding }) => holding);
     }
     this.#executions.push(execution);
     if (this.#context.session.signal.aborted || !this.accepting()) execution.abort(leaseLost());
-    return execution.run();
+    execution.run(onEnd);
   }
 
   #freeSlot({ claim, source, aborted }: Execution): void {

@@ -68,11 +68,12 @@ test('what is stored of a message does not grow as it fails 1,000 times', async 
   const { queue, tree, stored } = await testQueue({ maxAttempts: 2000, retryDelayMs: 0 });
   await fill(queue, ['a']);
   const sizes: number[] = [];
+  const failure = new Error('Again');
   await queue.drain(async ({ attempt }) => {
     if (attempt === 2 || attempt === 1001) {
       sizes.push((await tree(stored.paths.partitions)).reduce((sum, { bytes }) => sum + bytes + 100, 0));
     }
-    if (attempt <= 1000) throw new Error('Again');
+    if (attempt <= 1000) throw failure;
   });
   // Four counters have gained a byte each.
   expect(sizes[1]).toBeLessThanOrEqual((sizes[0] as number) + 4);

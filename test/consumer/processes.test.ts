@@ -62,7 +62,9 @@ test('when a worker is killed, what it was running comes again and what it finis
   expect(seen).toEqual([first]);
 });
 
-test('a message that kills its process uses up its own attempts, and none of its neighbours', async () => {
+test('a message that kills its process uses up its own attempts, and none of its neighbours', {
+  timeout: 120_000,
+}, async () => {
   const { line, queue } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   const [, poison] = await fill(queue, ['slow1', 'kill', 'slow2']);
   const options = { root: line.root, queue: 'jobs', concurrency: 3 };

@@ -77,7 +77,7 @@ test('the watch passes on when the watchers stop', async () => {
   await until(() => completed, WOKEN_MS);
 });
 
-test("a lost worker's messages are spread over the idle ones, which each run one suspect", async () => {
+test("a lost worker's messages are spread over the idle ones, as far as each has room", async () => {
   const { queue, idle, proxied } = await testQueue({ ordering: 'none' });
   await fill(queue, numbered(4));
   const far = await proxied();
@@ -85,7 +85,7 @@ test("a lost worker's messages are spread over the idle ones, which each run one
   await settled(queue, { inFlight: 4 });
   const running = [0, 0, 0, 0];
   for (const index of running.keys()) {
-    queue.consume(() => new Promise(() => running.splice(index, 1, (running[index] ?? 0) + 1)), { concurrency: 4 });
+    queue.consume(() => new Promise(() => running.splice(index, 1, (running[index] ?? 0) + 1)));
   }
   await idle(4);
   void lost.stop();
