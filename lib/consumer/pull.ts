@@ -1,20 +1,19 @@
 import type * as z from 'zod';
 import { onAbort } from '../core/abort.ts';
-import { HTTP_LIMITS } from '../core/http-limits.ts';
+import { describeFailure } from '../core/handler-errors.ts';
 import type { leaseOptionsSchema } from '../core/options.ts';
 import type { LeasedMessage } from '../core/types.ts';
 import type { Claim, Demand, Part } from '../ledger/claim.ts';
 import type { Outcome } from '../ledger/settle.ts';
 import { newId } from '../storage/layout.ts';
 import { viewOf } from '../storage/message-view.ts';
-import { largeBodyOf } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { notFound } from '../storage/queue-metadata.ts';
-import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
+import { corruption, isIntact } from '../storage/segment.ts';
 import type { ConsumedQueue } from './consumer.ts';
 import { Consumer } from './consumer.ts';
 import type { PartitionConsumer, Receiver, Task } from './partition-consumer.ts';
-import { leaseName, renewAged } from './pulled-lease.ts';
+import { bodyUrlOf, leaseName, renewAged } from './pulled-lease.ts';
 import { ConsumerSession } from './session.ts';
 import { Slots } from './slots.ts';
 import { TIMING } from './timing.ts';
@@ -114,16 +113,11 @@ class LeaseRequest implements Receiver {
     const handBack = (): Promise<unknown> => report(unfinished);
     if (this.#held++ === 0) this.#heldSince = performance.now();
     try {
-      const [stored] = (await source.partition.reader(priority).readToDeliver(offsets, queue.deadline())) as [
-        StoredMessage,
-      ];
+      const stored = await source.partition.reader(priority).readOneToDeliver(unfinished.next, queue.deadline());
       const { header } = stored;
       if (!isIntact(stored)) {
-        const { code, message } = corruption(header);
-        await report({
-          ...unfinished,
-          failure: { id: header.id, error: `${code}: ${message}`, permanent: true },
-        });
+        const { error } = describeFailure(corruption(header));
+        await report({ ...unfinished, failure: { id: header.id, error, permanent: true } });
         this.#slots.give(claim);
         this.#held--;
         return this.#consumer.wake();
@@ -131,8 +125,6 @@ class LeaseRequest implements Receiver {
       this.#bodyBytes += stored.body.length;
       if (this.#bodyBytes > BODY_BYTES) return void (await handBack());
 
-      const large = largeBodyOf(queue, header);
-      const url = { expiresInMs: HTTP_LIMITS.bodyUrlMs, contentType: header.contentType };
       const message = {
         ...viewOf(queue, priority, stored),
         lease: leaseName(source.partition, owner),
@@ -142,7 +134,7 @@ class LeaseRequest implements Receiver {
         fanIn: header.fanIn,
         checksum: header.checksum,
         etag: header.etag,
-        bodyUrl: large && (await queue.stores.s3.presignDownload(large.key, url)),
+        bodyUrl: await bodyUrlOf(queue, header),
       };
       this.#leased.push({ message, handBack });
     } catch (error) {

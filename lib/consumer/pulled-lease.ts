@@ -1,15 +1,19 @@
 import { timingSafeEqual } from 'node:crypto';
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError, messageOf } from '../core/errors.ts';
+import { HTTP_LIMITS } from '../core/http-limits.ts';
 import type { FailOptions } from '../core/options.ts';
 import type { LeasedMessage } from '../core/types.ts';
 import { extend } from '../ledger/intervene.ts';
-import { backlogName, type Change, type GroupBacklog, type Lease, type Ledger } from '../ledger/ledger.ts';
+import type { GroupBacklog, Lease, Ledger } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import { type Outcome, settle } from '../ledger/settle.ts';
+import { largeBodyOf } from '../storage/objects.ts';
+import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { MessageHeader } from '../storage/segment.ts';
 import type { Op } from '../zookeeper/index.ts';
 import type { ConsumedQueue } from './consumer.ts';
+import type { Endings } from './endings.ts';
 
 type Held = GroupBacklog & { lease: Lease };
 
@@ -17,56 +21,11 @@ export function leaseName(partition: Partition, owner: string): string {
   return `${partition.index}-${owner}`;
 }
 
-export async function ackLease(
-  { queue, partitions, endings }: ConsumedQueue,
-  name: unknown,
-  result: unknown,
-): Promise<void> {
-  const lease = new PulledLease(partitions, name);
-  const ending = await endings.prepare(await lease.header(), { failed: false, result });
-  await lease.change((change, backlog, now, ops) => {
-    ops.push(...ending.ops);
-    settle(change, [{ ...outcomeOf(backlog), finished: 1, next: backlog.first + 1 }], queue.settings, {
-      now,
-      random: Math.random,
-    });
-  });
-  await ending.committed();
-}
-
-export async function failLease(
-  { queue, partitions, endings }: ConsumedQueue,
-  name: unknown,
-  options: FailOptions,
-): Promise<void> {
-  const lease = new PulledLease(partitions, name);
-  const { id, attempts: earlierAttempts } = await lease.header();
-  const failure = { ...options, error: options.error ?? 'Its consumer failed it.', id, earlierAttempts };
-  const { ledger, failed, now } = await lease.change((change, backlog, now) => {
-    settle(change, [{ ...outcomeOf(backlog), failure }], queue.settings, { now, random: Math.random });
-    return { ledger: change.ledger, failed: backlogName(backlog), now };
-  });
-  const own = (backlog: GroupBacklog): boolean => backlogName(backlog) === failed;
-  try {
-    await endings.retire(
-      lease.partition,
-      ledger.backlogs.filter((backlog) => own(backlog) && backlog.state === 'exhausted'),
-    );
-    await endings.defer(lease.partition, endings.deferrable(ledger, now).filter(own));
-  } catch (error) {
-    // The failure is stored, and the next consumer or sweep does the rest.
-    queue.stores.logger.warn({ queue: queue.name, messageId: id, error: messageOf(error) }, 'A move was put off');
-  }
-}
-
-export async function extendLease({ queue, partitions }: ConsumedQueue, name: unknown, leaseMs: number): Promise<Date> {
-  const lease = new PulledLease(partitions, name);
-  await lease.held();
-  return lease.change((change, backlog) => {
-    const deadline = queue.clock.latest() + leaseMs;
-    extend(change, backlog, deadline);
-    return new Date(deadline);
-  });
+/** A signed address for a message's body, if that has an object of its own. */
+export async function bodyUrlOf(queue: QueueMetadata, header: MessageHeader): Promise<string | undefined> {
+  const large = largeBodyOf(queue, header);
+  const terms = { expiresInMs: HTTP_LIMITS.bodyUrlMs, contentType: header.contentType };
+  return large && queue.stores.s3.presignDownload(large.key, terms);
 }
 
 /** Gives their full time back to leases that a slow answer has half used up, and leaves out any that it has lost. */
@@ -99,37 +58,96 @@ export async function renewAged(
 }
 
 /** A lease by its name. Everything about it is in the ledger, so any process can settle it. */
-class PulledLease {
-  readonly partition: Partition;
+export class PulledLease {
+  readonly #queue: QueueMetadata;
+  readonly #partition: Partition;
+  readonly #endings: Endings;
   readonly #owner: Buffer;
   readonly #deadline: Deadline;
 
-  constructor(partitions: Partition[], name: unknown) {
+  constructor({ queue, partitions, endings }: ConsumedQueue, name: unknown, deadline = queue.deadline()) {
     const [, index, owner] = /^(\d{1,2})-([0-9a-f]{24})$/.exec(typeof name === 'string' ? name : '') ?? [];
     const partition = partitions[Number(index)];
     if (!partition || !owner) throw lost();
-    this.partition = partition;
+    this.#queue = queue;
+    this.#partition = partition;
+    this.#endings = endings;
     this.#owner = Buffer.from(owner);
-    this.#deadline = partition.queue.deadline();
+    this.#deadline = deadline;
+  }
+
+  async ack(result: unknown): Promise<void> {
+    const ending = await this.#endings.prepare(await this.#header(), { failed: false, result });
+    await this.#settle(1, undefined, ending.ops);
+    await ending.committed();
+  }
+
+  async fail(options: FailOptions): Promise<void> {
+    const { id, attempts: earlierAttempts } = await this.#header();
+    const failure = { ...options, error: options.error ?? 'Its consumer failed it.', id, earlierAttempts };
+    const { ledger, backlog, now } = await this.#settle(0, failure);
+    try {
+      if (backlog.state === 'exhausted') await this.#endings.retire(this.#partition, [backlog]);
+      else if (this.#endings.deferrable(ledger, now).includes(backlog))
+        await this.#endings.defer(this.#partition, [backlog]);
+    } catch (error) {
+      // The failure is stored, and the next consumer or sweep does the rest.
+      const { stores, name } = this.#queue;
+      stores.logger.warn({ queue: name, messageId: id, error: messageOf(error) }, 'A move was put off');
+    }
+  }
+
+  /** Ends the lease at no cost in attempts. It needs only ZooKeeper. */
+  async release(): Promise<void> {
+    await this.#held();
+    await this.#settle(0, undefined);
+  }
+
+  async extend(leaseMs: number): Promise<Date> {
+    await this.#held();
+    return this.#partition.ledger.change(this.#deadline, async (change) => {
+      const backlog = this.#find(change.ledger, await this.#queue.now(this.#deadline));
+      const deadline = this.#queue.clock.latest() + leaseMs;
+      extend(change, backlog, deadline);
+      return new Date(deadline);
+    });
+  }
+
+  /** A new address for a large body, since the first one ends with the credentials that signed it. */
+  async bodyUrl(): Promise<string | undefined> {
+    return bodyUrlOf(this.#queue, await this.#header());
+  }
+
+  #settle(
+    finished: number,
+    failure: Outcome['failure'],
+    more: Op[] = [],
+  ): Promise<{ ledger: Ledger; backlog: GroupBacklog; now: number }> {
+    return this.#partition.ledger.change(this.#deadline, async (change, ops) => {
+      const now = await this.#queue.now(this.#deadline);
+      const backlog = this.#find(change.ledger, now);
+      const {
+        group,
+        priority,
+        first,
+        lease: { owner, token },
+      } = backlog;
+      const outcome = { group, priority, owner, token, finished, next: first + finished, failure };
+      settle(change, [outcome], this.#queue.settings, { now, random: Math.random });
+      ops.push(...more);
+      return { ledger: change.ledger, backlog, now };
+    });
   }
 
   /** Reads fresh, since the lease may have been given through another server a moment ago. */
-  async held(): Promise<Held> {
-    const { queue, ledger } = this.partition;
-    return this.#find((await ledger.read({ ...this.#deadline, fresh: true })).ledger, await queue.now(this.#deadline));
+  async #held(): Promise<Held> {
+    const { ledger } = await this.#partition.ledger.read({ ...this.#deadline, fresh: true });
+    return this.#find(ledger, await this.#queue.now(this.#deadline));
   }
 
-  async header(): Promise<MessageHeader> {
-    const backlog = await this.held();
-    return (await this.partition.reader(backlog.priority).readOneToDeliver(backlog.first, this.#deadline)).header;
-  }
-
-  async change<T>(edit: (change: Change, backlog: Held, now: number, ops: Op[]) => T): Promise<T> {
-    const { queue, ledger } = this.partition;
-    return ledger.change(this.#deadline, async (change, ops) => {
-      const now = await queue.now(this.#deadline);
-      return edit(change, this.#find(change.ledger, now), now, ops);
-    });
+  async #header(): Promise<MessageHeader> {
+    const { priority, first } = await this.#held();
+    return (await this.#partition.reader(priority).readOneToDeliver(first, this.#deadline)).header;
   }
 
   #find({ backlogs }: Ledger, now: number): Held {
@@ -139,10 +157,6 @@ class PulledLease {
     if (!backlog || backlog.lease.deadline <= now) throw lost();
     return backlog;
   }
-}
-
-function outcomeOf({ group, priority, first, lease }: Held): Outcome {
-  return { group, priority, owner: lease.owner, token: lease.token, finished: 0, next: first };
 }
 
 function lost(): BucketlineError {

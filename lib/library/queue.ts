@@ -12,7 +12,7 @@ import { type WhyOptions, why, whyOptionsSchema } from '../admin/why/index.ts';
 import { batchHandler, singleHandler } from '../consumer/handler.ts';
 import { listWorkers, type WorkerInfo } from '../consumer/presence.ts';
 import { lease } from '../consumer/pull.ts';
-import { ackLease, extendLease, failLease } from '../consumer/pulled-lease.ts';
+import { PulledLease } from '../consumer/pulled-lease.ts';
 import type { Worker } from '../consumer/worker.ts';
 import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
@@ -96,18 +96,18 @@ export class Queue {
 
   async ack(lease: string, options: schemas.AckOptions = {}): Promise<void> {
     const { result } = parseInput(schemas.ackOptionsSchema, options, 'ack option');
-    return this.#use((parts) => ackLease(parts, lease, result));
+    return this.#use((parts) => new PulledLease(parts, lease).ack(result));
   }
 
   async fail(lease: string, options: schemas.FailOptions = {}): Promise<void> {
     const parsed = parseInput(schemas.failOptionsSchema, options, 'fail option');
-    return failLease(await this.#current(), lease, parsed);
+    return new PulledLease(await this.#current(), lease).fail(parsed);
   }
 
   /** Makes a lease last `leaseMs` from now, and gives its new end. */
   async extend(lease: string, options: schemas.ExtendOptions = {}): Promise<Date> {
     const { leaseMs } = parseInput(schemas.extendOptionsSchema, options, 'extend option');
-    return this.#use((parts) => extendLease(parts, lease, leaseMs));
+    return this.#use((parts) => new PulledLease(parts, lease).extend(leaseMs));
   }
 
   async info(): Promise<types.QueueInfo> {

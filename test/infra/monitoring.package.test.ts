@@ -87,6 +87,8 @@ test('each alert fires for its fault, and none for a healthy service', () => {
     bucketline_readable: '1x30',
     bucketline_paused: '0x30',
     bucketline_groups_blocked: '0x30',
+    bucketline_groups_retrying: '0x30',
+    bucketline_failing_seconds: '100x30',
     bucketline_messages_waiting: '9x30',
     bucketline_messages_dead: '0x30',
     bucketline_messages_finished_total: '0+5x30',
@@ -98,6 +100,7 @@ test('each alert fires for its fault, and none for a healthy service', () => {
     StoreDown: { bucketline_process_store_up: '0x30' },
     QueueUnreadable: { bucketline_readable: '0x30' },
     GroupBlocked: { bucketline_groups_blocked: '1x30', bucketline_messages_finished_total: '5x30' },
+    QueueFailing: { bucketline_failing_seconds: '0+60x30' },
     QueueStalled: { bucketline_messages_finished_total: '5x30' },
     BacklogOld: { bucketline_oldest_message_age_seconds: '4000x30' },
     DeadLetters: { bucketline_messages_dead: '1x30' },
@@ -120,6 +123,9 @@ test('each alert fires for its fault, and none for a healthy service', () => {
   const tests = [
     scenario({}, []),
     scenario({ bucketline_paused: '1x30', bucketline_messages_finished_total: '5x30' }, []),
+    scenario({ ...faults.QueueStalled, bucketline_messages_waiting: '0x30', bucketline_groups_retrying: '9x30' }, [
+      'QueueStalled',
+    ]),
     ...Object.entries(faults).map(([name, changes]) => scenario(changes, [name])),
   ];
   const file = join(testFolder(), 'alerts.test.yml');

@@ -36,13 +36,15 @@ test('the log names the queue and the message, and holds no body or secret', asy
   expect(entries.map((entry) => format('%o', entry)).filter((text) => text.includes(PRIVATE))).toEqual([]);
 });
 
-test('without a logger the library writes nothing', async () => {
+test('without a logger the library writes nothing but a warning that messages fail', async () => {
   const spies = [
     ...['log', 'info', 'debug', 'warn', 'error'].map((method) => vi.spyOn(console, method)),
     ...[process.stdout, process.stderr].map((stream) => vi.spyOn(stream, 'write')),
-    vi.spyOn(process, 'emitWarning'),
   ];
+  const warn = vi.spyOn(process, 'emitWarning').mockImplementation(() => {});
   onTestFinished(() => void vi.restoreAllMocks());
   await badDay(undefined);
   expect(spies.flatMap((spy) => spy.mock.calls)).toEqual([]);
+  expect(warn).toHaveBeenCalledWith(expect.stringContaining('"orders"'), expect.anything());
+  expect(JSON.stringify(warn.mock.calls)).not.toContain(PRIVATE);
 });

@@ -102,6 +102,7 @@ export function messageView({
   id,
   bodyBase64,
   previewBase64,
+  damaged,
   size,
   contentType,
   priority,
@@ -109,7 +110,9 @@ export function messageView({
 }: Message): Child {
   const base64 = bodyBase64 ?? previewBase64;
   const text = base64 === undefined ? undefined : textOfBase64(base64, bodyBase64 === undefined);
-  const instead = base64 === undefined ? 'The body cannot be read' : `${byteSize(size)} of binary data`;
+  const instead = damaged
+    ? 'The body cannot be read'
+    : `${byteSize(size)}${base64 === undefined ? '' : ' of binary data'}`;
   const facts: [string, string][] = [
     ['Id', id],
     ['Type', contentType],

@@ -22,6 +22,7 @@ export interface Message extends Json<Omit<library.MessageView, 'bytes' | 'text'
   attempts: number;
   bodyBase64?: string;
   previewBase64?: string;
+  damaged?: true;
   state?: library.PeekedMessage['state'];
   error?: string;
   failedAt?: string;

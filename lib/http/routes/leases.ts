@@ -1,17 +1,10 @@
-import { timingSafeEqual } from 'node:crypto';
 import * as z from 'zod';
-import { leaseName } from '../../consumer/pulled-lease.ts';
+import { PulledLease } from '../../consumer/pulled-lease.ts';
 import { onAbort } from '../../core/abort.ts';
-import { type Deadline, within } from '../../core/deadline.ts';
-import { BucketlineError } from '../../core/errors.ts';
+import { within } from '../../core/deadline.ts';
 import { HTTP_LIMITS } from '../../core/http-limits.ts';
 import * as options from '../../core/options.ts';
 import type { LeasedMessage } from '../../core/types.ts';
-import type { GroupBacklog, Lease, Ledger } from '../../ledger/ledger.ts';
-import type { Partition } from '../../ledger/partition.ts';
-import { settle } from '../../ledger/settle.ts';
-import type { QueueParts } from '../../library/queue-registry.ts';
-import { largeBodyOf } from '../../storage/objects.ts';
 import type { Stores } from '../../storage/stores.ts';
 import { invalidToken } from '../pipeline/access.ts';
 import { Reply } from '../pipeline/reply.ts';
@@ -37,44 +30,6 @@ async function leasedViewOf(message: LeasedMessage): Promise<z.output<typeof lea
   const { lease, leaseExpiresAt, attempt, fencingToken, fanIn, bodyUrl, checksum, etag } = message;
   const body = bodyUrl ? { bodyUrl } : { bodyBase64: (await message.bytes()).toString('base64') };
   return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, checksum, etag, ...viewOf(message), ...body };
-}
-
-function partitionOf({ partitions }: QueueParts, lease: string): Partition {
-  return partitions.find((partition) => lease.startsWith(leaseName(partition, ''))) ?? refuseLost();
-}
-
-function backlogOf(partition: Partition, { backlogs }: Ledger, name: string): GroupBacklog {
-  const given = Buffer.from(name);
-  const isHeld = ({ lease }: GroupBacklog): boolean => {
-    if (!lease?.pulled || lease.deadline <= partition.queue.clock.earliest()) return false;
-    const own = Buffer.from(leaseName(partition, lease.owner));
-    return own.length === given.length && timingSafeEqual(own, given);
-  };
-  return backlogs.find(isHeld) ?? refuseLost();
-}
-
-function refuseLost(): never {
-  throw new BucketlineError('LEASE_LOST', 'The lease has run out, was settled already, or was never given.');
-}
-
-/** Ends a lease at no cost in attempts. It needs only ZooKeeper. */
-async function release(parts: QueueParts, name: string): Promise<void> {
-  const partition = partitionOf(parts, name);
-  await partition.ledger.change(parts.queue.deadline(), (change) => {
-    const { group, priority, first, lease } = backlogOf(partition, change.ledger, name);
-    const unfinished = { group, priority, ...(lease as Lease), finished: 0, next: first };
-    settle(change, [unfinished], parts.queue.settings, { now: parts.queue.clock.latest(), random: Math.random });
-  });
-}
-
-/** Signs a new address for a leased message's large body. The first one ends with the credentials that signed it. */
-async function bodyUrlOf(parts: QueueParts, lease: string, deadline: Deadline): Promise<string | undefined> {
-  const partition = partitionOf(parts, lease);
-  const { priority, first } = backlogOf(partition, (await partition.ledger.read(deadline)).ledger, lease);
-  const { header } = await partition.reader(priority).readOne(first, deadline);
-  const large = largeBodyOf(parts.queue, header);
-  const terms = { expiresInMs: HTTP_LIMITS.bodyUrlMs, contentType: header.contentType };
-  return large && parts.queue.stores.s3.presignDownload(large.key, terms);
 }
 
 /**
@@ -139,7 +94,9 @@ export const leaseRoutes = (asked = new Map<string, number>()): Route[] => [
       // Memory is reserved only now, because a poll may be idle for long. A body is held as bytes, base64 and JSON.
       const bytes = leased.reduce((sum, { size, bodyUrl }) => sum + (bodyUrl ? 0 : 4 * size), 0);
       await call.reserve(bytes, Math.min(body.leaseMs / 10, HTTP_LIMITS.memoryWaitMs)).catch(async (error: unknown) => {
-        await Promise.allSettled(leased.map(({ lease }) => queues.use(queue.name, (parts) => release(parts, lease))));
+        await Promise.allSettled(
+          leased.map(({ lease }) => queues.use(queue.name, (parts) => new PulledLease(parts, lease).release())),
+        );
         throw error;
       });
       return { messages: await Promise.all(leased.map(leasedViewOf)) };
@@ -166,7 +123,7 @@ export const leaseRoutes = (asked = new Map<string, number>()): Route[] => [
     name: 'releaseLease',
     summary: 'Give a leased message back at no cost in attempts, as when S3 is down',
     scope: 'consume',
-    handle: async ({ queues, params }) => release(await queues.current(params.queue), params.lease),
+    handle: async ({ queues, params }) => new PulledLease(await queues.current(params.queue), params.lease).release(),
   }),
 
   route('GET /queues/{queue}/leases/{lease}', {
@@ -174,8 +131,8 @@ export const leaseRoutes = (asked = new Map<string, number>()): Route[] => [
     summary: "Get a new address for a leased message's large body",
     scope: 'consume',
     response: leasedSchema.pick({ bodyUrl: true }),
-    async handle({ queues, params, stores }) {
-      return { bodyUrl: await bodyUrlOf(await queues.current(params.queue), params.lease, within(stores.timeoutMs)) };
+    async handle({ queues, params }) {
+      return { bodyUrl: await new PulledLease(await queues.current(params.queue), params.lease).bodyUrl() };
     },
   }),
 
@@ -187,7 +144,9 @@ export const leaseRoutes = (asked = new Map<string, number>()): Route[] => [
     wakesDrain: false,
     async handle({ queue, queues, params: { lease }, body }) {
       const headers = { 'bucketline-lease-expires-at': (await queue.extend(lease, body)).toISOString() };
-      const signing = queues.use(queue.name, (parts) => bodyUrlOf(parts, lease, within(BODY_URL_WAIT_MS)));
+      const signing = queues.use(queue.name, (parts) =>
+        new PulledLease(parts, lease, within(BODY_URL_WAIT_MS)).bodyUrl(),
+      );
       const bodyUrl = await signing.catch(() => undefined);
       return new Reply(204, '', bodyUrl ? { ...headers, 'bucketline-body-url': bodyUrl } : headers);
     },
