@@ -11,6 +11,8 @@ import type { ZooKeeperConfig } from './config.ts';
  */
 const PROGRAM = `
 const { port, servers, tls, pinned, id, password, timeoutMs, origin } = require('node:worker_threads').workerData;
+const transport = require(tls ? 'node:tls' : 'node:net');
+const secureContext = tls && transport.createSecureContext(tls);
 const now = () => Number(process.hrtime.bigint()) / 1e6 - origin;
 
 // The frame holds its length, the protocol's version, a zxid of 0, the timeout, the session's id and its password.
@@ -28,7 +30,7 @@ function renew() {
   const [sent, index] = [{ monotonic: now(), wall: Date.now() }, turn++ % servers.length];
   renewAt(sent.monotonic + timeoutMs / 20);
   const { servername, ...address } = servers[index];
-  const socket = require(tls ? 'node:tls' : 'node:net').connect({ servername, ...tls, ...address }, () => {
+  const socket = transport.connect({ servername, ...tls, secureContext, ...address }, () => {
     if (pinned && socket.getPeerCertificate().fingerprint256 !== fingerprint) socket.destroy();
     else socket.write(handshake);
   });
@@ -73,6 +75,7 @@ export class KeepaliveThread {
         eval: true,
         workerData: { ...credentials, port, servers, tls: secure, pinned, origin },
         transferList: [port],
+        resourceLimits: { maxYoungGenerationSizeMb: 1 },
         // Loaders and preloaded agents would slow its start and take memory.
         execArgv: [],
         env: { ...process.env, NODE_OPTIONS: '' },
