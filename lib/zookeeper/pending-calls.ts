@@ -14,8 +14,8 @@ interface PendingCall extends CommitOptions {
 /** Deadlines that lie close together are served by one check. */
 const MIN_CHECK_MS = 2;
 const MAX_CHECK_MS = 500;
-/** Checks that are this far apart show that the process was blocked or frozen. */
-const STALL_MS = 1_500;
+/** A check that is this late shows that the process was blocked or frozen. */
+const STALL_MS = 300;
 
 /** The same wait with its deadline fixed, for a call that has several steps. */
 export function pinned({ endsAt, signal }: Deadline = {}): Deadline & { endsAt: number } {
@@ -161,10 +161,10 @@ export class PendingCalls {
   /** Gives the time, and notices a stall. ZooKeeper is not to blame for one, so calls get its length back, up to a limit. */
   #now(): number {
     const now = performance.now();
-    const gapMs = now - this.#awakeAt;
-    if (gapMs > STALL_MS) {
-      const from = this.#awakeAt < this.#grace.until ? this.#grace.from : this.#awakeAt;
-      this.#grace = { from, until: now + Math.min(gapMs, DEFAULT_TIMEOUT_MS) };
+    if (now - Math.max(this.#awakeAt, this.#checkAt) > STALL_MS) {
+      const unusedMs = Math.max(0, this.#grace.until - this.#awakeAt);
+      const until = now + Math.min(unusedMs + now - this.#awakeAt, DEFAULT_TIMEOUT_MS);
+      this.#grace = { from: unusedMs > 0 ? this.#grace.from : this.#awakeAt, until };
     }
     this.#awakeAt = now;
     return now;
