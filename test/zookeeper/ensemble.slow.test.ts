@@ -5,7 +5,7 @@ import { portFor } from '../../infra/local/server-process.ts';
 import { startZooKeeper } from '../../infra/local/zookeeper.ts';
 import { within } from '../../lib/core/deadline.ts';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
-import { client, ephemeral, set, temporaryDirectory, until } from './fixtures.ts';
+import { block, client, ephemeral, set, temporaryDirectory, until } from './fixtures.ts';
 
 /** Passes bytes on, and holds them while `lagging` says so. */
 async function relay(port: number, lagging: () => Promise<void> | undefined) {
@@ -108,3 +108,19 @@ test('through the loss of the leader a session lives on, and no committed write 
   expect((await zk.stat('/presence'))?.owner).toBe(session.id);
   expect(session.alive()).toBe(true);
 }, 120_000);
+
+test('a session outlives the loss of the leader while the event loop is blocked', async () => {
+  const servers = await ensemble();
+  const zk = client({ servers: servers.map(({ address }) => address).join(), sessionTimeoutMs: 15_000 });
+  await zk.ensure('/');
+  const session = await zk.session();
+  await zk.commit([ephemeral('/presence')]);
+  await until(async () => expect(await fourLetterWord('srvr', servers[2].address)).toContain('follower'));
+  const modes = await Promise.all(servers.map(({ address }) => fourLetterWord('srvr', address)));
+
+  const stopped = servers[modes.findIndex((mode) => mode.includes('Mode: leader'))]?.stop();
+  await new Promise(setImmediate);
+  block(40_000);
+  expect(await zk.commit([set('/presence')], { session })).toMatchObject({ outcome: 'committed' });
+  await stopped;
+}, 180_000);
