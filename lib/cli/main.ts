@@ -3,13 +3,13 @@ import { CommanderError } from 'commander';
 import { messageOf } from '../core/errors.ts';
 import { createProgram } from './program.ts';
 import { EXIT, statusOf } from './shell/exit.ts';
-import { note, write } from './shell/output.ts';
+import { noteError, write } from './shell/output.ts';
 
 /** Reports an error in one line, and gives the exit status for it. */
 function complain(error: unknown): number {
   // Commander has already printed its own errors.
   if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : EXIT.usage;
-  note(`bucketline: ${messageOf(error).replace(/\s*\n\s*/g, ' ')}`);
+  noteError(messageOf(error));
   return statusOf(error);
 }
 

@@ -1,5 +1,4 @@
 import { createRequire } from 'node:module';
-import { Command } from 'commander';
 import { registerCoordination } from './commands/coordination.ts';
 import { registerEnqueue } from './commands/enqueue.ts';
 import { registerMessages } from './commands/messages.ts';
@@ -9,25 +8,17 @@ import { registerServers } from './commands/serve.ts';
 import { registerStatus } from './commands/status.ts';
 import { registerToken } from './commands/token.ts';
 import { registerWork } from './commands/work.ts';
-import { examples } from './shell/flags.ts';
-import { note } from './shell/output.ts';
+import { CliCommand } from './shell/flags.ts';
+import { noteError } from './shell/output.ts';
 
 /** Every start imports every command's file, so each loads what is heavy inside its action. */
-export function createProgram(): Command {
-  const program = new Command('bucketline')
+export function createProgram(): CliCommand {
+  const program = new CliCommand('bucketline')
     .description('An ordered, durable queue on ZooKeeper and S3.')
     .version(createRequire(import.meta.url)('bucketline/package.json').version)
     .exitOverride()
-    .configureOutput({
-      outputError: (text) =>
-        note(
-          text
-            .replace(/^error:/, 'bucketline:')
-            .trim()
-            .replace(/\n/g, ' '),
-        ),
-    })
-    .addHelpText('after', examples('dev', 'create orders', 'enqueue orders order.json', 'work orders -- ./ship.sh'));
+    .configureOutput({ outputError: (text) => noteError(text.replace(/^error:/, '')) })
+    .examples('dev', 'create orders', 'enqueue orders order.json', 'work orders -- ./ship.sh');
 
   registerServers(program.commandsGroup('Run:'));
   registerToken(program);

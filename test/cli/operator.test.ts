@@ -19,7 +19,7 @@ test('create takes settings as people type them, is harmless twice, and refuses 
   expect((await cli.run(args)).stdout).toMatch(/^Created queue "jobs"\.[\s\S]*\nretain-ms +1h30m\n/);
   const { settings } = await line.queue('jobs').info();
   expect(settings).toMatchObject({ ordering: 'group', maxAttempts: 5, retryDelayMs: 2000, retainMs: 5_400_000 });
-  const [again, other] = await Promise.all([cli.json(args), cli.run(['create', 'jobs'])]);
+  const [again, other] = await Promise.all([cli.json(args), cli.run(['create', 'jobs', '--ordering', 'none'])]);
   expect(again).toEqual({ name: 'jobs', created: false, settings });
   expect(other.status).toBe(4);
 });

@@ -1,4 +1,3 @@
-import type { Command } from 'commander';
 import type { Barrier } from '../../coordination/barrier.ts';
 import type { Lock } from '../../coordination/lock.ts';
 import type { BarrierStatus, LockStatus } from '../../coordination/types.ts';
@@ -7,9 +6,8 @@ import { quote } from '../../core/input.ts';
 import type { Line } from '../../library/line.ts';
 import { Supervisor } from '../shell/child.ts';
 import { EXIT, Failure, stopRequests } from '../shell/exit.ts';
-import { addCommand, parseCount, parseDuration, parseList } from '../shell/flags.ts';
-import type { JsonFlag } from '../shell/output.ts';
-import { count, formatDate, note, printListing, report, table } from '../shell/output.ts';
+import { type CliCommand, parseCount, parseDuration, parseList } from '../shell/flags.ts';
+import { count, formatDate, type JsonFlag, note, printListing, report, table } from '../shell/output.ts';
 import { withLine } from '../stores/connection.ts';
 
 interface Flags extends JsonFlag {
@@ -36,41 +34,37 @@ The command finds BUCKETLINE_LOCK and BUCKETLINE_FENCING_TOKEN in its environmen
 and its exit status is passed on. If the lock is lost, the command is stopped and
 the status is 10. After --timeout it is 9.`;
 
-export function registerCoordination(program: Command): void {
-  const barrier = addCommand(
-    program,
-    'barrier [name] [command...]',
-    'Run a command together with others',
-    'barrier nightly --parties 3 --last ./merge.sh -- ./shard.sh',
-    'barrier deploy --parties eu,us --member eu --timeout 10m -- ./switch.sh',
-    'barrier nightly --status',
-  );
-  addInspection(barrier, 'break the rounds that are under way')
+export function registerCoordination(program: CliCommand): void {
+  addRecipe(program, 'barrier', 'Run a command together with others', 'break the rounds that are under way')
     .option('--parties <count or names>', 'how many take part, or their names: a,b,c', parseParties)
     .option('--member <name>', 'the name of this one (default: host and process)')
     .option('--timeout <duration>', 'how long to wait for the others to start (default: no limit)', parseDuration)
     .option('--leave-timeout <duration>', 'how long to wait for them to finish (default: no limit)', parseDuration)
     .option('--last <shell line>', 'run by exactly one member, once all are done')
     .addHelpText('after', ABOUT_BARRIER)
+    .examples(
+      'barrier nightly --parties 3 --last ./merge.sh -- ./shard.sh',
+      'barrier deploy --parties eu,us --member eu --timeout 10m -- ./switch.sh',
+      'barrier nightly --status',
+    )
     .action(barrierCommand);
 
-  const uses = ['lock migrate --timeout 5m -- ./migrate.sh', 'lock migrate --status', 'lock --list'];
-  const lock = addCommand(program, 'lock [name] [command...]', 'Run a command while holding a lock', ...uses);
-  addInspection(lock, 'take the lock from its holder')
+  addRecipe(program, 'lock', 'Run a command while holding a lock', 'take the lock from its holder')
     .option('--timeout <duration>', 'how long to wait for the lock; 0 tries once (default: no limit)', parseDuration)
     .addHelpText('after', ABOUT_LOCK)
+    .examples('lock migrate --timeout 5m -- ./migrate.sh', 'lock migrate --status', 'lock --list')
     .action(lockCommand);
 }
 
-/** Inspection is by flags and not by subcommands, so that any word can be a name. */
-function addInspection(command: Command, resetDoes: string): Command {
-  const noun = command.name();
-  return command
+/** Adds what `barrier` and `lock` share. Inspection is by flags and not by subcommands, so that any word can be a name. */
+function addRecipe(program: CliCommand, noun: string, description: string, resetDoes: string): CliCommand {
+  return program
+    .subcommand(`${noun} [name] [command...]`, description)
     .usage(`<name> [options] -- <command...>`)
     .option('--list', `list the ${noun}s`)
     .option('--status', 'show who is in and who is waiting')
     .option('--reset', resetDoes)
-    .option('--json', 'print JSON, with --list, --status or --reset')
+    .jsonOption('print JSON, with --list, --status or --reset')
     .showHelpAfterError(`(Options of your own command go after "--": bucketline ${noun} <name> -- <command...>)`);
 }
 

@@ -1,4 +1,4 @@
-import { type Command, Option } from 'commander';
+import { Option } from 'commander';
 import { BatchError } from '../../core/enqueue-errors.ts';
 import { hasCode, messageOf } from '../../core/errors.ts';
 import { parseInput } from '../../core/input.ts';
@@ -6,7 +6,7 @@ import type { MessageOptions } from '../../core/options.ts';
 import type { BatchOutcome } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
 import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
-import { addJsonCommand, pairParser, parseDate, parseDuration, parseInteger } from '../shell/flags.ts';
+import { type CliCommand, pairParser, parseDate, parseDuration, parseInteger } from '../shell/flags.ts';
 import { asBody, type Input, type InputLine, linesOf, openInput } from '../shell/input.ts';
 import { count, note, report, withProgress } from '../shell/output.ts';
 import { withQueue } from '../stores/connection.ts';
@@ -19,15 +19,15 @@ interface Flags extends Omit<MessageOptions, 'attributes' | 'fanIn'> {
   fanInMember?: string;
 }
 
-export function registerEnqueue(program: Command): void {
-  addJsonCommand(
-    program,
-    'enqueue <queue> [file]',
-    'Add a file, or standard input, as a message',
-    'enqueue orders order.json --content-type application/json',
-    'enqueue orders orders.jsonl --lines --idempotency-key march-import',
-    'enqueue reminders note.txt --delay-ms 1h30m --attribute channel=email',
-  )
+export function registerEnqueue(program: CliCommand): void {
+  program
+    .subcommand('enqueue <queue> [file]', 'Add a file, or standard input, as a message')
+    .examples(
+      'enqueue orders order.json --content-type application/json',
+      'enqueue orders orders.jsonl --lines --idempotency-key march-import',
+      'enqueue reminders note.txt --delay-ms 1h30m --attribute channel=email',
+    )
+    .jsonOption()
     .option('--lines', 'add one message for each line')
     .option('--group <group>', 'the group within which order holds')
     .option('--idempotency-key <key>', "makes a repeat harmless; with --lines, each line's key is <key>:<line number>")

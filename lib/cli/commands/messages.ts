@@ -1,10 +1,9 @@
 import { isUtf8 } from 'node:buffer';
-import type { Command } from 'commander';
 import { hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import { LIMITS } from '../../core/limits.ts';
 import type { BlockedMessage, MessageView, PeekedMessage } from '../../core/types.ts';
-import { addCommand, parseCount } from '../shell/flags.ts';
+import { type CliCommand, parseCount } from '../shell/flags.ts';
 import { formatDate, note, printListing, type View } from '../shell/output.ts';
 import { withQueue } from '../stores/connection.ts';
 
@@ -16,12 +15,14 @@ interface PageFlags {
   json?: boolean;
 }
 
-export function registerMessages(program: Command): void {
-  const listing = (name: string, summary: string, example: string, limit?: number): Command =>
-    addCommand(program, `${name} <queue>`, summary, example)
+export function registerMessages(program: CliCommand): void {
+  const listing = (name: string, summary: string, example: string, limit?: number): CliCommand =>
+    program
+      .subcommand(`${name} <queue>`, summary)
+      .examples(example)
       .option('--limit <n>', 'show at most this many', parseCount, limit)
       .option('--after <cursor>', 'go on from an earlier listing')
-      .option('--json', 'print JSON, with bodies of up to 512 KiB');
+      .jsonOption('print JSON, with bodies of up to 512 KiB');
 
   listing('peek', 'Show the next messages without taking them', 'peek orders --group customer-7 --limit 50', 10)
     .option('--group <group>', 'only this group')

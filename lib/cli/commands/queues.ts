@@ -1,10 +1,17 @@
-import type { Command } from 'commander';
 import { quote } from '../../core/input.ts';
 import type { Settings, SettingsInput } from '../../core/settings.ts';
 import { EXIT, Failure } from '../shell/exit.ts';
-import { addCommand, addJsonCommand, pairParser, parseDuration, parseInteger, parseWord } from '../shell/flags.ts';
-import type { JsonFlag } from '../shell/output.ts';
-import { confirm, formatDate, formatDuration, printListing, report, table, withProgress } from '../shell/output.ts';
+import { type CliCommand, pairParser, parseDuration, parseInteger, parseWord } from '../shell/flags.ts';
+import {
+  confirm,
+  formatDate,
+  formatDuration,
+  type JsonFlag,
+  printListing,
+  report,
+  table,
+  withProgress,
+} from '../shell/output.ts';
 import { withLine, withQueue } from '../stores/connection.ts';
 
 /** `false` comes from a `--no-` flag. */
@@ -21,31 +28,36 @@ interface SettingFlags extends Omit<SettingsInput, 'target' | 'source' | 'handle
 
 type Flags = SettingFlags & JsonFlag;
 
-export function registerQueues(program: Command): void {
-  const create = addJsonCommand(
-    program,
-    'create <queue>',
-    'Make a queue; doing it again is harmless',
-    'create orders',
-    'create orders --ordering group --max-attempts 5 --retry-delay-ms 2s',
-    'create hooks --target http://localhost:3000/hooks',
-  )
+export function registerQueues(program: CliCommand): void {
+  const create = program
+    .subcommand('create <queue>', 'Make a queue; doing it again is harmless')
     .option('--ordering <kind>', '"strict" (the default), "group" or "none"', parseWord)
     .option('--partitions <n>', 'split the queue, for many workers', parseInteger);
-  addSettingFlags(create).action(createQueue);
+  addSettingFlags(create)
+    .examples(
+      'create orders',
+      'create orders --ordering group --max-attempts 5 --retry-delay-ms 2s',
+      'create hooks --target http://localhost:3000/hooks',
+    )
+    .action(createQueue);
 
-  const updates = ['update orders --handler-timeout-ms 1h30m', 'update hooks --no-target'];
-  addSettingFlags(addJsonCommand(program, 'update <queue>', "Change a queue's settings", ...updates))
+  addSettingFlags(program.subcommand('update <queue>', "Change a queue's settings"))
+    .examples('update orders --handler-timeout-ms 1h30m', 'update hooks --no-target')
     .option('--no-handler-timeout-ms', 'let an attempt run without limit')
     .option('--no-target', 'stop delivering')
     .option('--no-source', 'stop taking webhooks')
     .action(updateQueue);
 
-  addCommand(program, 'list', 'List the queues', 'list')
-    .option('--json', 'print JSON, with every setting')
+  program
+    .subcommand('list', 'List the queues')
+    .examples('list')
+    .jsonOption('print JSON, with every setting')
     .action(listQueues);
 
-  addJsonCommand(program, 'delete <queue>', 'Remove a queue and all its messages', 'delete orders --yes')
+  program
+    .subcommand('delete <queue>', 'Remove a queue and all its messages')
+    .examples('delete orders --yes')
+    .jsonOption()
     .option('-y, --yes', 'do not ask first')
     .action(deleteQueue);
 }
@@ -97,7 +109,7 @@ function deleteQueue(name: string, flags: { yes?: boolean; json?: boolean }): Pr
 }
 
 /** Adds a flag for each setting that can be changed after a queue is made. */
-function addSettingFlags(command: Command): Command {
+function addSettingFlags(command: CliCommand): CliCommand {
   return command
     .option('--max-attempts <n>', 'attempts before a message is exhausted', parseInteger)
     .option('--retry-delay-ms <duration>', 'wait before the first retry; it doubles', parseDuration)
@@ -114,7 +126,8 @@ function addSettingFlags(command: Command): Command {
     .option('--target-header <name:value>', 'a header for each delivery; repeat for more', pairParser(':'))
     .option('--source <provider>', 'take the webhooks of this provider, such as github', parseWord)
     .option('--source-secret-env <name>', "the server's variable that holds the provider's secret")
-    .option('--source-group-from <path>', "where in a webhook to find the message's group");
+    .option('--source-group-from <path>', "where in a webhook to find the message's group")
+    .jsonOption();
 }
 
 /** A flag changes one part of a `stored` target or source and keeps the others. The library checks the result. */

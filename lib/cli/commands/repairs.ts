@@ -1,26 +1,24 @@
-import type { Command } from 'commander';
 import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Queue } from '../../library/queue.ts';
 import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
-import { addJsonCommand, parseDate } from '../shell/flags.ts';
-import type { JsonFlag } from '../shell/output.ts';
-import { confirm, count, report, table, withProgress } from '../shell/output.ts';
+import { type CliCommand, parseDate } from '../shell/flags.ts';
+import { confirm, count, type JsonFlag, report, table, withProgress } from '../shell/output.ts';
 import { withLine, withQueue } from '../stores/connection.ts';
 
-export function registerRepairs(program: Command): void {
-  /** Adds a command that makes one call on a queue. `run` resolves to the result for `--json`, and to it in words. */
-  const repair = (
-    usage: string,
-    summary: string,
-    run: (queue: Queue, id: string) => Promise<[object, string]>,
-  ): void => {
+/** One call on a queue. It resolves to the result for `--json`, and to the same in words. */
+type Repair = (queue: Queue, id: string) => Promise<[object, string]>;
+
+export function registerRepairs(program: CliCommand): void {
+  const repair = (usage: string, description: string, run: Repair): void => {
     const example = usage.replace('<queue>', 'orders').replace('<id>', '"$id"');
     const shown = new Set([example.replace(' [id]', ''), example.replace('[id]', '"$id"')]);
-    const command: Command = addJsonCommand(program, usage, summary, ...shown).action(() => {
+    const command = program.subcommand(usage, description).jsonOption();
+    command.examples(...shown).action(async () => {
       const [name, id] = command.processedArgs;
-      return withQueue(name, async (queue) =>
-        report(command.opts(), ...(await withProgress('Working', () => run(queue, id)))),
+      await report(
+        command.opts(),
+        ...(await withQueue(name, (queue) => withProgress('Working', () => run(queue, id)))),
       );
     });
   };
@@ -54,34 +52,27 @@ export function registerRepairs(program: Command): void {
     return [{ discarded: 1 }, `Discarded dead letter ${id}.`];
   });
 
-  addJsonCommand(
-    program,
-    'replay <queue>',
-    'Enqueue finished messages again, in their order',
-    'replay orders --since "2h ago"',
-    'replay orders --until 2027-03-01T09:00Z',
-  )
+  program
+    .subcommand('replay <queue>', 'Enqueue finished messages again, in their order')
+    .examples('replay orders --since "2h ago"', 'replay orders --until 2027-03-01T09:00Z')
+    .jsonOption()
     .option('--since <time>', 'from this time', parseDate)
     .option('--until <time>', 'up to this time', parseDate)
     .option('--group <group>', 'only this group')
     .action(replay);
 
-  addJsonCommand(
-    program,
-    'purge <queue>',
-    "Remove a queue's waiting, blocked and delayed messages",
-    'purge orders --yes',
-  )
+  program
+    .subcommand('purge <queue>', "Remove a queue's waiting, blocked and delayed messages")
+    .examples('purge orders --yes')
+    .jsonOption()
     .option('-y, --yes', 'do not ask first')
     .action(purge);
 
-  addJsonCommand(program, 'sweep', 'Run one pass of housekeeping now', 'sweep').action(sweep);
+  program.subcommand('sweep', 'Run one pass of housekeeping now').examples('sweep').jsonOption().action(sweep);
 }
 
-function replay(
-  name: string,
-  { json, ...range }: JsonFlag & { since?: Date; until?: Date; group?: string },
-): Promise<void> {
+function replay(name: string, flags: JsonFlag & { since?: Date; until?: Date; group?: string }): Promise<void> {
+  const { json, ...range } = flags;
   if (range.since && range.until && range.since > range.until) {
     throw new Failure(EXIT.usage, '--since is later than --until. Swap them.');
   }

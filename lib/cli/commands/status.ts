@@ -1,34 +1,37 @@
-import type { Command } from 'commander';
 import type { Cause, Diagnosis, Holder, Subject } from '../../admin/diagnosis.ts';
 import type { Stats } from '../../core/types.ts';
 import { eachQueue } from '../../library/each-queue.ts';
 import type { Queue } from '../../library/queue.ts';
 import { EXIT, Failure } from '../shell/exit.ts';
-import { addJsonCommand, parseDuration } from '../shell/flags.ts';
-import type { JsonFlag } from '../shell/output.ts';
-import { type Cell, count, formatAge, formatDate, printListing, report, table, withProgress } from '../shell/output.ts';
+import { type CliCommand, parseDuration } from '../shell/flags.ts';
+import {
+  type Cell,
+  count,
+  formatAge,
+  formatDate,
+  type JsonFlag,
+  printListing,
+  report,
+  table,
+  withProgress,
+} from '../shell/output.ts';
 import { findStores, withLine, withQueue } from '../stores/connection.ts';
 
 const LABEL_WIDTH = 14;
 
 type NamedStats = Stats & { name: string };
 
-export function registerStatus(program: Command): void {
-  addJsonCommand(
-    program,
-    'stats [queue]',
-    'Count the messages of one queue, or of all',
-    'stats',
-    'stats orders --json',
-  ).action(showStats);
+export function registerStatus(program: CliCommand): void {
+  program
+    .subcommand('stats [queue]', 'Count the messages of one queue, or of all')
+    .examples('stats', 'stats orders --json')
+    .jsonOption()
+    .action(showStats);
 
-  addJsonCommand(
-    program,
-    'why <queue>',
-    'Say why a queue is not moving, and which command mends it',
-    'why orders',
-    'why renders --hung-after-ms 2h --json',
-  )
+  program
+    .subcommand('why <queue>', 'Say why a queue is not moving, and which command mends it')
+    .examples('why orders', 'why renders --hung-after-ms 2h --json')
+    .jsonOption()
     .option('--hung-after-ms <duration>', 'when to take a running handler for hung (default: 1m)', parseDuration)
     .action((name: string, flags: { hungAfterMs?: number; json?: boolean }) =>
       withQueue(name, async (queue) => {
@@ -37,14 +40,11 @@ export function registerStatus(program: Command): void {
       }),
     );
 
-  addJsonCommand(
-    program,
-    'doctor',
-    'Check both stores, and that every waiting message has its payload',
-    'doctor',
-    'doctor --json',
-  )
+  program
+    .subcommand('doctor', 'Check both stores, and that every waiting message has its payload')
+    .jsonOption()
     .addHelpText('after', '\nIt changes none of your data, and exits 1 if it finds a fault.')
+    .examples('doctor', 'doctor --json')
     .action(examine);
 }
 

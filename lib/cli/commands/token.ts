@@ -1,22 +1,18 @@
-import type { Command } from 'commander';
-import { addCommand, addJsonCommand, parseList } from '../shell/flags.ts';
-import type { JsonFlag } from '../shell/output.ts';
-import { formatDate, note, printListing, report } from '../shell/output.ts';
+import { type CliCommand, parseList } from '../shell/flags.ts';
+import { formatDate, type JsonFlag, note, printListing, report } from '../shell/output.ts';
 import { withConnection } from '../stores/connection.ts';
 
 const CREATE_EXAMPLE = 'token create --scopes enqueue,read --queues orders';
 
-export function registerToken(program: Command): void {
-  const token = addCommand(
-    program,
-    'token',
-    'Make, list and revoke tokens for the HTTP API',
-    CREATE_EXAMPLE,
-    'token list',
-    'token revoke "$id"',
-  );
+export function registerToken(program: CliCommand): void {
+  const token = program
+    .subcommand('token', 'Make, list and revoke tokens for the HTTP API')
+    .examples(CREATE_EXAMPLE, 'token list', 'token revoke "$id"');
 
-  addJsonCommand(token, 'create', 'Make a token and print it, this once', CREATE_EXAMPLE)
+  token
+    .subcommand('create', 'Make a token and print it, this once')
+    .examples(CREATE_EXAMPLE)
+    .jsonOption()
     .requiredOption('--scopes <list>', 'any of enqueue, consume and read', parseList)
     .option('--queues <list>', 'the queues that it may use (default: all)', parseList)
     .action((flags: { scopes: string[]; queues?: string[]; json?: boolean }) =>
@@ -29,28 +25,35 @@ export function registerToken(program: Command): void {
       }),
     );
 
-  addJsonCommand(token, 'list', 'List the tokens, without their secrets', 'token list').action((flags: JsonFlag) =>
-    withConnection(async ({ stores }) => {
-      const { listTokens } = await import('../../http/pipeline/tokens.ts');
-      await printListing(await listTokens(stores), flags, {
-        none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
-        json: (info) => info,
-        row: ({ id, scopes, queues, createdAt }) => ({
-          id,
-          scopes: scopes.join(','),
-          queues: queues?.join(',') ?? '(all)',
-          created: formatDate(createdAt),
-        }),
-      });
-    }),
-  );
+  token
+    .subcommand('list', 'List the tokens, without their secrets')
+    .examples('token list')
+    .jsonOption()
+    .action((flags: JsonFlag) =>
+      withConnection(async ({ stores }) => {
+        const { listTokens } = await import('../../http/pipeline/tokens.ts');
+        await printListing(await listTokens(stores), flags, {
+          none: `There are no tokens. Make one with: bucketline ${CREATE_EXAMPLE}`,
+          json: (info) => info,
+          row: ({ id, scopes, queues, createdAt }) => ({
+            id,
+            scopes: scopes.join(','),
+            queues: queues?.join(',') ?? '(all)',
+            created: formatDate(createdAt),
+          }),
+        });
+      }),
+    );
 
-  addJsonCommand(token, 'revoke <id>', 'Make a token useless', 'token revoke "$id"').action(
-    (id: string, flags: JsonFlag) =>
+  token
+    .subcommand('revoke <id>', 'Make a token useless')
+    .examples('token revoke "$id"')
+    .jsonOption()
+    .action((id: string, flags: JsonFlag) =>
       withConnection(async ({ stores }) => {
         const { revokeToken } = await import('../../http/pipeline/tokens.ts');
         await revokeToken(stores, id);
         await report(flags, { id, revoked: true }, `Revoked token ${id}.`);
       }),
-  );
+    );
 }

@@ -1,11 +1,10 @@
-import type { Command } from 'commander';
 import { sleep } from '../../core/deadline.ts';
 import { hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Stats } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
 import { aborted, EXIT, Failure, stopRequests } from '../shell/exit.ts';
-import { addCommand, parseCount } from '../shell/flags.ts';
+import { type CliCommand, parseCount } from '../shell/flags.ts';
 import { count, note } from '../shell/output.ts';
 import { withQueue } from '../stores/connection.ts';
 import { Jobs } from './jobs.ts';
@@ -20,19 +19,15 @@ and any other fails the attempt. It finds these in its environment:
   BUCKETLINE_FENCING_TOKEN, BUCKETLINE_CONTENT_TYPE, BUCKETLINE_ENQUEUED_AT,
   BUCKETLINE_ATTRIBUTES (JSON) and BUCKETLINE_ATTRIBUTE_<NAME>`;
 
-export function registerWork(program: Command): void {
-  addCommand(
-    program,
-    'work <queue> <command...>',
-    'Run a command for each message',
-    'work orders --concurrency 8 -- ./ship.sh',
-    'work orders --drain -- jq .total',
-  )
+export function registerWork(program: CliCommand): void {
+  program
+    .subcommand('work <queue> <command...>', 'Run a command for each message')
     .usage('<queue> [options] -- <command...>')
     .option('--concurrency <n>', 'commands at once, as far as the ordering allows', parseCount, 1)
     .option('--drain', 'exit once the queue is empty; with status 8 if it is blocked or paused')
     .showHelpAfterError('(Options of your own command go after "--": bucketline work <queue> -- <command...>)')
     .addHelpText('after', ABOUT_THE_COMMAND)
+    .examples('work orders --concurrency 8 -- ./ship.sh', 'work orders --drain -- jq .total')
     .action((name: string, command: string[], flags) => withQueue(name, (queue) => work(queue, command, flags)));
 }
 

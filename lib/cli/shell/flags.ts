@@ -1,23 +1,25 @@
-import { type Command, InvalidArgumentError } from 'commander';
+import { Command, InvalidArgumentError } from 'commander';
 import { parseInstant } from '../../core/instant.ts';
 
-/** Gives the end of a command's `--help`. Each example is what follows the word `bucketline`. */
-export function examples(...commands: string[]): string {
-  return `\nExample${commands.length > 1 ? 's' : ''}:\n${commands.map((command) => `  $ bucketline ${command}`).join('\n')}`;
-}
+/** Commander's command, with the steps that nearly all of ours take. */
+export class CliCommand extends Command {
+  override createCommand(name?: string): CliCommand {
+    return new CliCommand(name);
+  }
 
-/** Adds a command, whose `--help` ends with the examples. */
-export function addCommand(parent: Command, usage: string, summary: string, ...shown: string[]): Command {
-  return parent
-    .command(usage)
-    .summary(summary)
-    .description(summary)
-    .addHelpText('after', examples(...shown));
-}
+  subcommand(usage: string, description: string): CliCommand {
+    return this.command(usage).description(description);
+  }
 
-/** Adds a command that prints its result for people, or with `--json` for programs. */
-export function addJsonCommand(...command: Parameters<typeof addCommand>): Command {
-  return addCommand(...command).option('--json', 'print JSON');
+  /** Ends `--help` with examples. Each is what follows the word `bucketline`. */
+  examples(...lines: string[]): this {
+    const heading = lines.length > 1 ? 'Examples:' : 'Example:';
+    return this.addHelpText('after', ['', heading, ...lines.map((line) => `  $ bucketline ${line}`)].join('\n'));
+  }
+
+  jsonOption(description = 'print JSON'): this {
+    return this.option('--json', description);
+  }
 }
 
 const UNITS: [RegExp, number][] = [

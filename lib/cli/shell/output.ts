@@ -34,6 +34,11 @@ export function note(line: string): void {
   process.stderr.write(`${visible(line)}\n`);
 }
 
+/** Says in one line why the command has failed. */
+export function noteError(message: string): void {
+  note(`bucketline: ${message.trim().replace(/\s*\n\s*/g, ' ')}`);
+}
+
 export interface JsonFlag {
   json?: boolean;
 }

@@ -1,13 +1,18 @@
+import { pino } from 'pino';
+import { LOOPBACK } from '../../../infra/local/server-process.ts';
 import { sleep } from '../../core/deadline.ts';
 import { messageOf } from '../../core/errors.ts';
 import { MINUTE_MS } from '../../core/limits.ts';
 import type { Logger } from '../../core/logger.ts';
+import { adminTokenOf } from '../../http/pipeline/access.ts';
 import { listen } from '../../http/server.ts';
 import type { Connection } from '../../library/connect.ts';
 import type { Line } from '../../library/line.ts';
 import type { Runtime } from '../../library/runtime.ts';
 import { deliverToTargets } from '../../push/targets.ts';
-import { aborted, EXIT, Failure, type StopRequests } from '../shell/exit.ts';
+import { aborted, EXIT, Failure, type StopRequests, stopRequests } from '../shell/exit.ts';
+import { print, visible } from '../shell/output.ts';
+import { findStores, withConnection } from '../stores/connection.ts';
 
 interface ServiceOptions {
   host: string;
@@ -16,6 +21,21 @@ interface ServiceOptions {
   logger: Logger;
   stop: StopRequests;
   onListening(url: string): Promise<unknown>;
+}
+
+export async function serve({ port, host, logLevel }: { port: number; host: string; logLevel: string }): Promise<void> {
+  await findStores();
+  // A weak token is refused before any wait for the stores.
+  adminTokenOf(process.env);
+  const logger = pino(
+    { level: logLevel, formatters: { level: (level) => ({ level }) } },
+    // JSON leaves some of a terminal's control characters as they are.
+    { write: (entry) => void process.stderr.write(`${visible(entry.trimEnd())}\n`) },
+  );
+  const onListening = (url: string): Promise<unknown> => print(`Listening on ${url}`);
+  // Node takes an empty host for every address.
+  const options = { host: host.trim() || LOOPBACK, ports: [port], logger, onListening };
+  await withConnection((connection) => runService(connection, { ...options, stop: stopRequests() }), logger);
 }
 
 /** Does in one process what the four functions do in Lambda, until it is asked to stop. */
