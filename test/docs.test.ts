@@ -14,7 +14,7 @@ const filesIn = (folder, ending) =>
     .filter((name) => name.endsWith(ending))
     .map((name) => join(folder, name));
 
-const pages = ['README.md', 'CHANGELOG.md', ...filesIn('docs', '.md')];
+const pages = ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...filesIn('docs', '.md')];
 const examples = filesIn('examples', '.ts');
 const folder = mkdtempSync(join(tmpdir(), 'bucketline-docs-'));
 afterAll(() => rmSync(folder, { recursive: true }));
@@ -52,4 +52,10 @@ test.for(blocks)('example $number of $page runs', async ({ file }) => {
 test.for(pages)('the links in %s lead somewhere', (page) => {
   const links = [...read(page).matchAll(/\]\((?!https?:)([^)#]+)[^)]*\)/g)].map(([, link]) => link);
   expect(links.filter((link) => !existsSync(join(repo, dirname(page), link)))).toEqual([]);
+});
+
+test.for(['docs/architecture.md', 'CONTRIBUTING.md'])('the files that %s names exist', (page) => {
+  const files = ['lib', 'test', 'functions'].flatMap((folder) => filesIn(folder, '.ts')).map((file) => `/${file}`);
+  const named = [...read(page).matchAll(/`([\w/.-]+\.ts)`/g)].map(([, name]) => name);
+  expect(named.filter((name) => !files.some((file) => file.endsWith(`/${name}`)))).toEqual([]);
 });

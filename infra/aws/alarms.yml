@@ -83,6 +83,13 @@ Resources:
       AlarmDescription: There are dead letters. Redrive or discard them.
       MetricName: DeadLetters
 
+  FailingQueuesAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      <<: *figures
+      AlarmDescription: Every attempt in a queue has failed for five minutes. Run "bucketline why".
+      MetricName: FailingQueues
+
   OldestMessageAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:

@@ -1,12 +1,18 @@
 import middy from '@middy/core';
-import type { Stats, SweepResult } from '../core/types.ts';
+import type { Gauges } from '../admin/stats.ts';
+import { gauges } from '../admin/stats.ts';
+import { MINUTE_MS } from '../core/limits.ts';
+import type { SweepResult } from '../core/types.ts';
+import type { Connection } from '../library/connect.ts';
 import { eachQueue } from '../library/each-queue.ts';
-import type { Line } from '../library/line.ts';
 import type { Queue } from '../library/queue.ts';
 import type { Runtime } from '../library/runtime.ts';
 import { deadlineOf, inLambda } from './runtime.ts';
 
-interface Figures extends Pick<Stats, 'blockedGroups' | 'dead' | 'oldestAgeMs'> {
+/** A queue in which every attempt has failed for this long sets off an alarm. */
+const FAILING_AFTER_MS = 5 * MINUTE_MS;
+
+interface Figures extends Pick<Gauges, 'blockedGroups' | 'dead' | 'oldestAgeMs' | 'failingMs'> {
   queue: string;
 }
 
@@ -14,19 +20,22 @@ interface Figures extends Pick<Stats, 'blockedGroups' | 'dead' | 'oldestAgeMs'> 
 export function sweepHandler(runtime: Runtime): middy.MiddyfiedHandler<unknown, SweepResult> {
   return middy<unknown, SweepResult>({ timeoutEarlyInMillis: 0 }).handler(async (_event, context) => {
     const deadline = deadlineOf(context, Date.now());
-    const { line } = await runtime.connection();
+    const connection = await runtime.connection();
     // Neither may be kept from its work by the other's failure.
-    const sweeping = line.sweep({ deadline });
-    const reporting = inLambda(runtime) && report(line, context.functionName);
+    const sweeping = connection.line.sweep({ deadline });
+    const reporting = inLambda(runtime) && report(connection, context.functionName);
     await Promise.allSettled([sweeping, reporting]);
     await reporting;
     return sweeping;
   });
 }
 
-async function report(line: Line, functionName: string): Promise<void> {
+async function report({ line, queues }: Connection, functionName: string): Promise<void> {
   const names = (await line.listQueues()).map(({ name }) => name);
-  const read = async (queue: Queue): Promise<Figures> => ({ queue: queue.name, ...(await queue.stats()) });
+  const read = async ({ name }: Queue): Promise<Figures> => {
+    const { queue, partitions, deadLetters } = await queues.current(name);
+    return { queue: name, ...(await gauges(queue, partitions, deadLetters)) };
+  };
   const all: Figures[] = [];
   for await (const figures of eachQueue(line, names, read)) all.push(figures);
   // This bypasses the logger, because CloudWatch must get the line whatever the logs' level or form.
@@ -41,9 +50,11 @@ export function embeddedMetrics(all: Figures[], functionName: string, now: numbe
   const [oldest] = all.toSorted((a, b) => b.oldestAgeMs - a.oldestAgeMs);
   const blocked = all.filter(({ blockedGroups }) => blockedGroups > 0);
   const dead = all.filter((figures) => figures.dead > 0);
+  const failing = all.filter(({ failingMs }) => failingMs > FAILING_AFTER_MS);
   const Metrics = [
     { Name: 'BlockedGroups', Unit: 'Count' },
     { Name: 'DeadLetters', Unit: 'Count' },
+    { Name: 'FailingQueues', Unit: 'Count' },
     { Name: 'OldestMessageAge', Unit: 'Seconds' },
   ];
   return {
@@ -51,9 +62,11 @@ export function embeddedMetrics(all: Figures[], functionName: string, now: numbe
     FunctionName: functionName,
     BlockedGroups: blocked.reduce((sum, figures) => sum + figures.blockedGroups, 0),
     DeadLetters: dead.reduce((sum, figures) => sum + figures.dead, 0),
+    FailingQueues: failing.length,
     OldestMessageAge: Math.floor((oldest?.oldestAgeMs ?? 0) / 1000),
     oldestQueue: oldest?.oldestAgeMs ? oldest.queue : undefined,
     blockedQueues: blocked.slice(0, 20).map(({ queue }) => queue),
+    failingQueues: failing.slice(0, 20).map(({ queue }) => queue),
     deadLetterQueues: dead.slice(0, 20).map(({ queue }) => queue),
   };
 }

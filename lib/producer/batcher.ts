@@ -53,7 +53,7 @@ export class Batcher {
   readonly #objects: Objects;
   readonly #opsPerCommit: number;
   /** The messages of each priority in use, in the order of their calls. The highest priority is first. */
-  readonly #lanes: { priority: number; waiting: Waiting[]; lastSentAt: number }[] = [];
+  readonly #byPriority: { priority: number; waiting: Waiting[]; lastSentAt: number }[] = [];
   /** The waiting messages whose bodies go outside the segment, in order. */
   readonly #large = new Set<Waiting>();
   readonly #changed = new Notifier();
@@ -75,16 +75,16 @@ export class Batcher {
 
   add({ draft, group, chain, settle }: Pending): void {
     const { priority } = draft;
-    let lane = this.#lanes.find((lane) => lane.priority === priority);
-    if (!lane) {
-      lane = { priority, waiting: [], lastSentAt: 0 };
-      this.#lanes.push(lane);
-      this.#lanes.sort((a, b) => b.priority - a.priority);
+    let list = this.#byPriority.find((list) => list.priority === priority);
+    if (!list) {
+      list = { priority, waiting: [], lastSentAt: 0 };
+      this.#byPriority.push(list);
+      this.#byPriority.sort((a, b) => b.priority - a.priority);
     }
     const sequence = this.#added++;
     const since = performance.now();
     const message: Waiting = { draft, group, chain, settle, sequence, since, sentAt: 0, state: 'waiting' };
-    lane.waiting.push(message);
+    list.waiting.push(message);
     if (!isSmall(draft.source) && this.#large.add(message).size <= UPLOADS_AHEAD) this.#prepare(message);
     if (this.#flushing) this.#changed.notify();
     else void this.#flush();
@@ -93,7 +93,7 @@ export class Batcher {
   async #flush(): Promise<void> {
     this.#flushing = true;
     // Each pause lets the callers of this turn of the event loop, and those just answered, into the same round.
-    for (await setImmediate(); this.#lanes.some(({ waiting }) => waiting.length > 0); await setImmediate()) {
+    for (await setImmediate(); this.#byPriority.some(({ waiting }) => waiting.length > 0); await setImmediate()) {
       if (this.#large.size > 0 && performance.now() - this.#checkedAt >= CHECK_EVERY_MS) this.#failStranded();
       const round = this.#takeRound();
       this.#answerFailed();
@@ -144,14 +144,14 @@ export class Batcher {
     return Math.max(since, this.#progressAt) + this.#queue.stores.timeoutMs;
   }
 
-  /** Gives the messages to store next, for each lane. They stay in their lanes until they are answered. */
+  /** Gives the messages to store next, for each list. They stay in their lists until they are answered. */
   #takeRound(): Ready[][] {
     const now = performance.now();
     const clockOffset = this.#queue.clock.latest() - now;
     // No message may be taken that came after one of a higher priority which stays behind.
     let firstLeft = Infinity;
     let late: BucketlineError | undefined;
-    return this.#lanes.map(({ waiting }) => {
+    return this.#byPriority.map(({ waiting }) => {
       const taken: Ready[] = [];
       let [bytes, ops, firstDue] = [0, 0, Infinity];
       const left = waiting.find((next) => {
@@ -210,7 +210,7 @@ export class Batcher {
       commit.abandonUnused();
     }
     this.#answerFailed();
-    for (const { waiting } of this.#lanes) {
+    for (const { waiting } of this.#byPriority) {
       const unanswered = waiting.findIndex(({ state }) => state !== 'answered');
       waiting.splice(0, unanswered === -1 ? waiting.length : unanswered);
     }
@@ -219,18 +219,18 @@ export class Batcher {
   /** Gives the messages of one priority their times, and makes a segment of the delayed ones and one of the others. */
   #segmentsOf(taken: Ready[]): SegmentCommit<Ready>[] {
     const messages = taken.filter(({ failure }) => !failure);
-    const lane = this.#lanes.find(({ priority }) => priority === messages[0]?.draft.priority);
-    if (!lane) return [];
+    const list = this.#byPriority.find(({ priority }) => priority === messages[0]?.draft.priority);
+    if (!list) return [];
     const [now, latest] = [performance.now(), this.#queue.clock.latest()];
     this.#lastStamp = notBefore(this.#lastStamp, latest);
     for (const message of messages) {
-      lane.lastSentAt = notBefore(lane.lastSentAt, Math.ceil(latest - (now - message.draft.calledAt)));
-      message.sentAt = lane.lastSentAt;
+      list.lastSentAt = notBefore(list.lastSentAt, Math.ceil(latest - (now - message.draft.calledAt)));
+      message.sentAt = list.lastSentAt;
     }
     const isDelayed = ({ draft, sentAt }: Ready): boolean => dueOf(draft, sentAt, this.#queue.clock) !== undefined;
     return [messages.filter((message) => !isDelayed(message)), messages.filter(isDelayed)]
       .filter((segment) => segment.length > 0)
-      .map((segment) => new SegmentCommit(this.#partition.log(lane.priority), segment, this.#lastStamp));
+      .map((segment) => new SegmentCommit(this.#partition.log(list.priority), segment, this.#lastStamp));
   }
 
   /** Does a step for those of some messages that have not failed, and fails them if it throws. */
@@ -268,7 +268,7 @@ export class Batcher {
     const limit = this.#checkedAt - this.#queue.stores.timeoutMs;
     let stalled: Waiting | undefined;
     let failure: BucketlineError | undefined;
-    for (const { waiting } of this.#lanes) {
+    for (const { waiting } of this.#byPriority) {
       for (const message of waiting) {
         if (this.#hasFailed(message)) continue;
         if (!stalled || message.sequence < stalled.sequence) {
@@ -291,15 +291,15 @@ export class Batcher {
     this.#anyFailed = false;
     // This holds the first failed message of each chain and group, and the error that those behind it share.
     const causes = new Map<unknown, { sequence: number; failure: BucketlineError; error?: BucketlineError }>();
-    for (const { failure, storeFailed, sequence, chain, group } of this.#lanes.flatMap(({ waiting }) => waiting)) {
+    for (const { failure, storeFailed, sequence, chain, group } of this.#byPriority.flatMap(({ waiting }) => waiting)) {
       if (!failure) continue;
       for (const key of storeFailed ? [chain, group] : [chain]) {
         if (key !== undefined && sequence < (causes.get(key)?.sequence ?? Infinity))
           causes.set(key, { sequence, failure });
       }
     }
-    for (const lane of this.#lanes) {
-      lane.waiting = lane.waiting.filter((message) => {
+    for (const list of this.#byPriority) {
+      list.waiting = list.waiting.filter((message) => {
         if (message.state === 'answered') return false;
         for (const cause of [causes.get(message.group), causes.get(message.chain)]) {
           if (cause && cause.sequence < message.sequence) message.failure ??= cause.error ??= behind(cause.failure);

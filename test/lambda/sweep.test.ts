@@ -1,6 +1,9 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { RetryAfter } from '../../lib/index.ts';
 import { embeddedMetrics, sweepHandler } from '../../lib/lambda/sweep.ts';
 import { testLine } from '../harness/line.ts';
+import { HOUR, MINUTE, numbers, oneByOne, proxied } from '../harness/queue.ts';
 import { IN_LAMBDA, lambdaContext, testRuntime } from '../push/runtime.ts';
 
 function printedMetrics() {
@@ -40,4 +43,17 @@ test('the age is that of the oldest message of any queue, in seconds', () => {
   const figures = (queue, oldestAgeMs) => ({ queue, oldestAgeMs, blockedGroups: 0, dead: 0 });
   const line = embeddedMetrics([figures('a', 2000), figures('b', 61_500), figures('c', 0)], 'sweep', 1);
   expect(line).toMatchObject({ OldestMessageAge: 61, oldestQueue: 'b' });
+});
+
+test('a queue in which every attempt has failed for five minutes is reported, though its retries are put aside', async () => {
+  const { line, queue, travelTo } = await proxied({ ordering: 'none' });
+  await oneByOne(queue, numbers(3));
+  await queue.drain(() => sleep(5).then(() => Promise.reject(new RetryAfter(HOUR))));
+  const printed = printedMetrics();
+  for (const minutes of [4, 6]) {
+    await travelTo(Date.now() + minutes * MINUTE);
+    await sweepHandler(testRuntime(line, IN_LAMBDA))({}, lambdaContext());
+  }
+  expect(printed()).toMatchObject([{ FailingQueues: 0 }, { FailingQueues: 1, failingQueues: ['q'] }]);
+  expect(printed()[1].OldestMessageAge).toBeGreaterThanOrEqual(360);
 });
