@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Worker } from 'node:worker_threads';
@@ -10,6 +11,11 @@ import type { Cuts, Link } from './link-proxies.ts';
 
 const IDS = [1, 2, 3];
 const QUORUM_WITHIN_MS = 90_000;
+/**
+ * A server that rejoins takes the leader's whole snapshot. When ZooKeeper 3.8.0 sends only the difference, an election
+ * can stall, and a server can be left with other data than the rest.
+ */
+const JVM_OPTIONS = ['-Dzookeeper.forceSnapshotSync=true'];
 
 export type Ensemble = Awaited<ReturnType<typeof startEnsemble>>;
 
@@ -51,11 +57,21 @@ export async function startEnsemble(directory: string) {
   };
   const servers = new Map<number, LocalZooKeeper>();
 
+  const directoryOf = (id: number) => join(directory, `zookeeper-${id}`);
+  let diverged = false;
+
+  /** Each server compares a digest of its data with the leader's, and logs a mismatch. A start empties the log. */
+  async function readLog(id: number) {
+    const log = await readFile(join(directoryOf(id), 'zookeeper.log'), 'utf8').catch(() => '');
+    diverged ||= log.includes('Digests are not matching');
+  }
+
   async function start(id: number) {
-    const options = { directory: join(directory, `zookeeper-${id}`), port: clientPorts.get(id), tickMs: 200 };
+    await readLog(id);
+    const options = { directory: directoryOf(id), port: clientPorts.get(id), tickMs: 200 };
     const peers = IDS.map((to) => [`server.${to}`, `127.0.0.1:${portsOf(id, to).quorum}:${portsOf(id, to).election}`]);
     const own = { ...Object.fromEntries(peers), myid: String(id) };
-    servers.set(id, await startZooKeeper({ ...options, config: { ...config, ...own } }));
+    servers.set(id, await startZooKeeper({ ...options, jvmOptions: JVM_OPTIONS, config: { ...config, ...own } }));
   }
 
   async function modeOf(id: number) {
@@ -84,6 +100,11 @@ export async function startEnsemble(directory: string) {
     async cutLinks(cuts: Cuts): Promise<boolean> {
       proxies.postMessage(cuts);
       return (await once(proxies, 'message'))[0];
+    },
+    /** Whether some server has had other data than its leader, in which case a violation may be ZooKeeper's own. */
+    async hasDiverged(): Promise<boolean> {
+      await Promise.all(IDS.map(readLog));
+      return diverged;
     },
     async stop() {
       await ensemble.kill(IDS);

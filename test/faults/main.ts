@@ -85,6 +85,8 @@ try {
     console.log(
       `${sum(faults)} faults, ${counts.accepted} messages, ${seconds} s, ${passed(result) ? 'passed' : 'FAILED'}`,
     );
+    if (await ensemble.hasDiverged())
+      console.log('A ZooKeeper server has logged that its data differs from the others.');
     if (passed(result)) await rm(join(directory, `history-${seed}.jsonl`));
     else {
       const report = violations.join('\n\n') || `No case came up of: ${unexercised.map(inWords).join(', ')}.`;

@@ -2,19 +2,20 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type FanIn, type FanInMessage, type Message, PermanentError, RetryAfter } from '../../../lib/index.ts';
 import { machineTime } from '../history.ts';
 import { FAN_IN_QUEUE } from '../plan.ts';
+import { shuffledForever } from '../random.ts';
 import { type Actor, codeOf, newCall, operate, repeat, repeatUntilDrain, tolerate } from './actor.ts';
 
 const PARTIES = 3;
-const FAN_IN_EVERY_MS = 1000;
+const FAN_IN_EVERY_MS = 3000;
 const BY_MESSAGE = 'by-message';
 const MEMBERS = ['a', 'b', BY_MESSAGE];
 const RETRY_AFTER_MS = 100;
 
 /**
- * The fan-ins take these in turn. In `timeout` some members may stay away. In the others, the member that is a message
+ * Each fan-in takes one of these. In `timeout` some members may stay away. In the others, the member that is a message
  * fails once: for good, for good and then to be retried while the fan-in waits, or with a skip racing its retry.
  */
-const COURSES = ['timeout', 'exhausted', 'retried', 'skipped', 'retried'] as const;
+const COURSES = ['timeout', 'exhausted', 'skipped', 'retried', 'exhausted'] as const;
 const STATUS_READS = 20;
 
 /** Runs two callers in the process. */
@@ -78,16 +79,16 @@ export function barrier(actor: Actor): void {
   });
 }
 
-/** Every process makes the same fan-ins, and they race to arrive as the same members. */
+/** The processes often make the same fan-in, and then race to arrive as the same members. */
 export function fanIn(actor: Actor): void {
   const { line, record, random } = actor;
   const queue = line.queue(FAN_IN_QUEUE);
+  const courses = shuffledForever(random, COURSES);
   consumeFanInQueue(actor);
 
-  repeatUntilDrain(actor, 'fanIn', FAN_IN_EVERY_MS / 4, async () => {
-    const turn = Math.floor(machineTime() / FAN_IN_EVERY_MS);
-    const name = `fan-in ${turn}`;
-    const course = COURSES[turn % COURSES.length] as (typeof COURSES)[number];
+  repeatUntilDrain(actor, 'fanIn', 400, async () => {
+    const course = courses.next().value;
+    const name = `fan-in ${Math.floor(machineTime() / FAN_IN_EVERY_MS)} ${course}`;
     const options = { parties: MEMBERS, timeoutMs: course === 'timeout' ? 2000 : 20_000 };
     record({ e: 'creating', fanIn: name, ...options });
     const handle = await line.createFanIn(name, { ...options, queue: FAN_IN_QUEUE, group: name });
@@ -157,5 +158,6 @@ function consumeFanInQueue(actor: Actor): void {
     await operate<unknown>(actor, { queue: FAN_IN_QUEUE, action, member }, () => queue[action](id));
   });
 
-  void repeat(actor, 'fanIn', 1500, () => Promise.all([queue.retry(), queue.redrive()]));
+  // This is seldom enough that most fan-ins fire with a failure before a retry can replace it.
+  void repeat(actor, 'fanIn', 2500, () => Promise.all([queue.retry(), queue.redrive()]));
 }

@@ -40,27 +40,19 @@ export function operator(actor: Actor): void {
 
   for (const name of OPERATED_QUEUES.filter((name) => queues.includes(name))) {
     const steps = shuffledForever(random, interventions(actor, name));
-    repeatUntilDrain(actor, 'operator', 500, () => steps.next().value());
+    repeatUntilDrain(actor, 'operator', 700, () => steps.next().value());
+    keepReplaying(actor, line.queue(name));
     resumeIfAbandoned(actor, line.queue(name));
   }
 }
 
-/** Gives what an operator does to a queue for no reason. A step that is listed twice is taken twice as often. */
+/** Gives what an operator does to a queue at random. A step that is listed twice is taken twice as often. */
 function interventions(actor: Actor, name: QueueName): (() => Promise<unknown>)[] {
   const { random } = actor;
   const queue = actor.line.queue(name);
-  const call = (action: Operation['action'], make: () => Promise<unknown>, group?: string) =>
-    operate(actor, { queue: name, action, group }, make);
+  const call = (action: Operation['action'], make: () => Promise<unknown>) =>
+    operate(actor, { queue: name, action }, make);
   const purge = async () => PURGED_QUEUES.includes(name) && call('purge', () => queue.purge());
-  // The group at the front of the queue is being finished, and the earlier ones are about to be swept.
-  const groups: string[] = [];
-  const replay = async () => {
-    const [front] = await queue.peek({ limit: 1 });
-    groups.unshift(front?.group ?? random.pick(operatedGroups(machineTime() - 1000)));
-    groups.splice(GROUPS_REMEMBERED);
-    const group = random.pick(groups);
-    return call('replay', () => queue.replay({ group }), group);
-  };
   const pause = async () => {
     await call('pause', () => queue.pause());
     await sleep(random.between(200, 900));
@@ -70,7 +62,20 @@ function interventions(actor: Actor, name: QueueName): (() => Promise<unknown>)[
   const update = () => call('update', () => queue.update({ maxRetryDelayMs: random.between(50, 150) }));
   const retryAll = () => call('retry', () => queue.retry());
   const actOnOne = () => interfere(actor, queue);
-  return [purge, replay, replay, replay, pause, update, retryAll, actOnOne, actOnOne];
+  return [purge, pause, update, retryAll, actOnOne, actOnOne];
+}
+
+/** Replays groups that were lately at the front of the queue: some are being finished, and others are about to be swept. */
+function keepReplaying(actor: Actor, queue: Queue): void {
+  const { random } = actor;
+  const groups: string[] = [];
+  repeatUntilDrain(actor, 'operator', 1500, async () => {
+    const [front] = await queue.peek({ limit: 1 });
+    groups.unshift(front?.group ?? random.pick(operatedGroups(machineTime() - 1000)));
+    groups.splice(GROUPS_REMEMBERED);
+    const group = random.pick(groups);
+    await operate(actor, { queue: queue.name, action: 'replay', group }, () => queue.replay({ group }));
+  });
 }
 
 /** Acts on an unfinished message. It may have moved on by then, or never have been failing, and the call is refused. */
