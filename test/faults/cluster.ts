@@ -30,6 +30,7 @@ const GIVE_UP_MS = 60_000;
 const CHECK_EVERY_MS = 250;
 /** A client is heard from every third of its session, so a stall of the proxies must be twice this to end one. */
 const STALL_MS = SESSION_TIMEOUT_MS / 3;
+const LIGHT_BACKLOG = 40;
 const QUEUE_NAMES = Object.keys(QUEUES) as QueueName[];
 
 export interface ClusterOptions extends Load, Pick<Environment, 'actor' | 'zookeepers' | 's3'> {
@@ -103,7 +104,8 @@ export async function startCluster(options: ClusterOptions) {
     checkedAt = performance.now();
     catchUp();
     const backlog = checker.messages.owed().filter(({ group }) => group !== STUCK.group);
-    const limitOf = (name: QueueName) => (name === PULLED ? 6 : OPERATED_QUEUES.includes(name) ? 40 : bulkAhead);
+    const limitOf = (name: QueueName) =>
+      name === PULLED ? 6 : OPERATED_QUEUES.includes(name) ? LIGHT_BACKLOG : bulkAhead;
     control({ full: queues.filter((name) => backlog.filter(({ queue }) => queue === name).length > limitOf(name)) });
   }, CHECK_EVERY_MS);
 
@@ -140,7 +142,7 @@ export async function startCluster(options: ClusterOptions) {
     endFaults() {
       record({ e: 'faults-ended' });
       control({ faultsEnded: true });
-      bulkAhead = 0;
+      bulkAhead = LIGHT_BACKLOG;
     },
     /** Waits for every process to show that it works, and then drains the queues. */
     async drain() {

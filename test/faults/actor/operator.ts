@@ -7,6 +7,7 @@ import { type Actor, newCall, operate, referenceTo, repeat, repeatUntilDrain, to
 
 const LETTERS_AT_ONCE = 25;
 const GROUPS_REMEMBERED = 3;
+const LONGEST_REST_MS = 20_000;
 /** A queue that has been paused for this long was paused by an operator that has died. */
 const ABANDONED_PAUSE_MS = 3000;
 
@@ -40,10 +41,20 @@ export function operator(actor: Actor): void {
 
   for (const name of OPERATED_QUEUES.filter((name) => queues.includes(name))) {
     const steps = shuffledForever(random, interventions(actor, name));
-    repeatUntilDrain(actor, 'operator', 700, () => steps.next().value());
+    repeatWithRests(actor, 400, () => steps.next().value());
     keepReplaying(actor, line.queue(name));
     resumeIfAbandoned(actor, line.queue(name));
   }
+}
+
+/** These steps hold the workers up, and must leave them most of the time even on a slow machine. */
+function repeatWithRests(actor: Actor, meanPauseMs: number, step: () => Promise<unknown>): void {
+  repeatUntilDrain(actor, 'operator', meanPauseMs, async () => {
+    const began = machineTime();
+    await step().catch((error) => tolerate(actor, error));
+    const restMs = Math.min(2 * (machineTime() - began), LONGEST_REST_MS);
+    await sleep(restMs, undefined, { signal: actor.draining }).catch(() => {});
+  });
 }
 
 /** Gives what an operator does to a queue at random. A step that is listed twice is taken twice as often. */
@@ -69,7 +80,7 @@ function interventions(actor: Actor, name: QueueName): (() => Promise<unknown>)[
 function keepReplaying(actor: Actor, queue: Queue): void {
   const { random } = actor;
   const groups: string[] = [];
-  repeatUntilDrain(actor, 'operator', 1500, async () => {
+  repeatWithRests(actor, 1000, async () => {
     const [front] = await queue.peek({ limit: 1 });
     groups.unshift(front?.group ?? random.pick(operatedGroups(machineTime() - 1000)));
     groups.splice(GROUPS_REMEMBERED);

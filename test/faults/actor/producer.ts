@@ -15,8 +15,9 @@ import { type Actor, codeOf, repeatUntilDrain, tolerate } from './actor.ts';
 
 const GROUPS = Array.from({ length: 8 }, (_, index) => `g${index + 1}`);
 const PRIORITIES = [0, 0, 0, 0, 4, 9];
-const OPERATED_BATCH = 10;
-const OPERATED_PACE_MS = 900;
+/** The operated queues always get a light load, and the others once the faults have ended. */
+const LIGHT_BATCH = 10;
+const LIGHT_PACE_MS = 900;
 /** This is above the size at which a body gets an object of its own. */
 const LARGE_BYTES = 530_000;
 const SHARED_KEY_EVERY_MS = 400;
@@ -34,7 +35,8 @@ export function producer(actor: Actor): void {
     const operated = OPERATED_QUEUES.includes(queue);
     const groups = operated ? operatedGroups(machineTime()) : GROUPS;
     const priorities = random.chance(0.25) ? PRIORITIES : [random.pick(PRIORITIES)];
-    const most = queue === PULLED || random.chance(0.25) ? 3 : operated ? OPERATED_BATCH : actor.batch;
+    const light = operated || controls.faultsEnded;
+    const most = queue === PULLED || random.chance(0.25) ? 3 : light ? LIGHT_BATCH : actor.batch;
     const size = random.between(1, most);
     const [keys, delays] = [random.chance(0.3), random.chance(0.25)];
     const large = random.chance(operated ? 0.1 : 0.03) ? random.between(0, size - 1) : -1;
@@ -54,7 +56,8 @@ export function producer(actor: Actor): void {
   }
 
   for (const queue of actor.queues) {
-    repeatUntilDrain(actor, 'producer', OPERATED_QUEUES.includes(queue) ? OPERATED_PACE_MS : actor.paceMs, async () => {
+    repeatUntilDrain(actor, 'producer', OPERATED_QUEUES.includes(queue) ? LIGHT_PACE_MS : actor.paceMs, async () => {
+      if (controls.faultsEnded && BULK_QUEUES.includes(queue)) await sleep(LIGHT_PACE_MS);
       if (controls.full.includes(queue)) return false;
       // Neither waits for the other, and they must keep their order all the same.
       const calls = Array.from({ length: random.pick([1, 1, 2]) }, () => sendAndRepeat(actor, queue, drafts(queue)));
