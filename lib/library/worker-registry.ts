@@ -1,10 +1,10 @@
+import { setTimeout } from 'node:timers/promises';
 import type * as z from 'zod';
 import { drain } from '../consumer/drain.ts';
 import type { HandlerAdapter } from '../consumer/handler.ts';
 import { Worker } from '../consumer/worker.ts';
 import type { QueueSource, WorkerOptions } from '../consumer/worker-loop.ts';
 import { WorkerLoop } from '../consumer/worker-loop.ts';
-import { sleep } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import type { drainOptionsSchema, StopOptions } from '../core/options.ts';
 import type { DrainResult } from '../core/types.ts';
@@ -75,7 +75,8 @@ export class WorkerRegistry {
     const { signal } = this.#closed;
     this.#sweeping = true;
     for (;;) {
-      await sleep(SWEEP_EVERY_MS * (1 + Math.random() / 4), signal);
+      // This wait can outlast the last worker, and must not keep the process alive then.
+      await setTimeout(SWEEP_EVERY_MS * (1 + Math.random() / 4), undefined, { signal, ref: false }).catch(() => {});
       if (signal.aborted || this.#workers.size === 0) break;
       await this.#sweeper.sweepIfDue(signal);
     }
