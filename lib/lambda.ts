@@ -63,7 +63,7 @@ export function sqsHandler(
   const checked = parseInput(sqsSchema, options, 'option');
   return draining(queue, handler, async (found, deadline, context) => {
     const { ordering } = (await found.info()).settings;
-    const call = { queue: found.name, ordering, handler, context, logger: runtime.logger };
+    const call = { queue: found.name, ordering, handler, context };
     return found.drainBatch((messages) => runAsSqs(call, messages), { ...checked, deadline });
   });
 }

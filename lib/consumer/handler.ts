@@ -38,6 +38,11 @@ export function singleHandler(handler: Handler): HandlerAdapter {
   };
 }
 
+/** One of our own batch handlers throws this to fail some messages, each with its own error, and finish the rest. */
+export class PartialFailure extends Error {
+  readonly byId = new Map<string, Error>();
+}
+
 export function batchHandler(handler: BatchHandler, maxMessages: number): HandlerAdapter {
   requireFunction(handler);
   return {
@@ -48,7 +53,8 @@ export function batchHandler(handler: BatchHandler, maxMessages: number): Handle
         const error = new Error('The handler listed it as failed.');
         return messages.map(({ id }) => (failed.has(id) ? { error } : { value: undefined }));
       } catch (error) {
-        return messages.map(() => ({ error }));
+        if (!(error instanceof PartialFailure)) return messages.map(() => ({ error }));
+        return messages.map(({ id }) => (error.byId.has(id) ? { error: error.byId.get(id) } : { value: undefined }));
       }
     },
   };

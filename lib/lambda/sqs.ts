@@ -1,11 +1,11 @@
 import { isUtf8 } from 'node:buffer';
 import { createHash } from 'node:crypto';
 import type { Callback, Context, SQSEvent, SQSRecord } from 'aws-lambda';
+import { PartialFailure } from '../consumer/handler.ts';
 import { hasCode } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import type { Logger } from '../core/logger.ts';
 import type { Settings } from '../core/settings.ts';
-import type { BatchResult, Message } from '../core/types.ts';
+import type { Message } from '../core/types.ts';
 
 /** Any handler that Lambda would run for SQS. */
 export type SqsHandler = (event: SQSEvent, context: Context, callback: Callback) => unknown;
@@ -15,37 +15,36 @@ interface SqsCall {
   ordering: Settings['ordering'];
   handler: SqsHandler;
   context: Context;
-  logger: Logger;
 }
 
 /** This is Lambda's largest event, so no handler written for SQS has seen a larger body. */
 const MAX_BODY_BYTES = 6 * 1024 * 1024;
 
 /** Gives a batch to a handler as an SQS event, and reads its answer by Lambda's rules. */
-export async function runAsSqs(call: SqsCall, messages: Message[]): Promise<BatchResult> {
+export async function runAsSqs(call: SqsCall, messages: Message[]): Promise<void> {
   const Records: SQSRecord[] = [];
-  const leftOut: string[] = [];
+  const failure = new PartialFailure();
   const heldGroups = new Set<string | undefined>();
   const bodies = await Promise.all(messages.map(textOf));
   for (const [index, message] of messages.entries()) {
     const body = bodies[index];
     const group = { strict: call.queue, group: message.group, none: message.id }[call.ordering];
-    if (body === undefined) {
-      call.logger.warn({ queue: call.queue, messageId: message.id }, 'An SQS event cannot hold this message');
+    if (body === undefined || heldGroups.has(group)) {
+      // Only the first failure of a group is stored, so the messages behind it need no error of their own.
+      failure.byId.set(message.id, new Error('The body is not UTF-8 text of at most 6 MiB, so no SQS event holds it.'));
       heldGroups.add(group);
-    }
-    if (body === undefined || heldGroups.has(group)) leftOut.push(message.id);
-    else Records.push(toRecord(call.queue, message, body, call.context));
+    } else Records.push(toRecord(call.queue, message, body, call.context));
   }
-  if (Records.length === 0)
-    throw new Error('The body is not UTF-8 text of at most 6 MiB, so no SQS event can hold it.');
+  if (Records.length === 0) throw failure;
   // The ids are read first, since a handler may change the event.
   const ids = Records.map(({ messageId }) => messageId);
   const answer = await invoke(call.handler, { Records }, call.context).catch((error) => {
     // When every record fails, Powertools keeps their errors in a field of its own, where they would not be stored.
     throw Array.isArray(error?.recordErrors) ? new AggregateError(error.recordErrors, error.message) : error;
   });
-  return { failed: [...leftOut, ...failuresOf(answer, ids)] };
+  for (const id of failuresOf(answer, ids))
+    failure.byId.set(id, new Error('The handler listed it in "batchItemFailures".'));
+  if (failure.byId.size > 0) throw failure;
 }
 
 /** Gives nothing for a body that no event can hold. The worker knows which of those are damaged, and exhausts them. */

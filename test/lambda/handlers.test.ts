@@ -155,7 +155,7 @@ test('a handler that answers by callback is waited for', async () => {
 });
 
 test('a body that is not text is never altered to fit: it fails, and holds back only its own group', async () => {
-  const queue = await (await testLine()).createQueue('orders', { ordering: 'group', maxAttempts: 2, ...AT_ONCE });
+  const queue = await (await testLine()).createQueue('orders', { ordering: 'group', maxAttempts: 1, ...AT_ONCE });
   await queue.enqueueBatch([
     { body: Buffer.from([0xff, 0xfe]), group: 'g' },
     { body: 'behind it', group: 'g' },
