@@ -156,7 +156,11 @@ export class Batcher {
       let [bytes, ops, firstDue] = [0, 0, Infinity];
       const left = waiting.find((next) => {
         if (next.sequence > firstLeft || taken.length === LIMITS.segmentMessages) return true;
-        if (next.state === 'waiting' && !this.#hasFailed(next) && now > this.#deadline(next)) {
+        if (
+          next.state === 'waiting' &&
+          !this.#hasFailed(next) &&
+          now > this.#queue.stores.zookeeper.afterStalls(this.#deadline(next))
+        ) {
           late ??= notStored('those before it could not be.');
           this.#fail(next, late, true);
         }

@@ -42,9 +42,16 @@ export class Connection {
   readonly counters: Record<RequestKind, number> = { put: 0, get: 0, copy: 0, list: 0, delete: 0, head: 0 };
   readonly #ownsClient: boolean;
   readonly #timeoutMs: number;
+  readonly #afterStalls: (endsAt: number) => number;
   #closed = false;
 
-  constructor(bucket: string, client?: S3Client, timeoutMs = DEFAULT_TIMEOUT_MS) {
+  constructor(
+    bucket: string,
+    client?: S3Client,
+    timeoutMs = DEFAULT_TIMEOUT_MS,
+    afterStalls = (endsAt: number) => endsAt,
+  ) {
+    this.#afterStalls = afterStalls;
     this.#timeoutMs = timeoutMs;
     this.bucket = bucket;
     this.client = client ?? createClient();
@@ -62,6 +69,7 @@ export class Connection {
       if (this.#closed) {
         throw new BucketlineError('UNAVAILABLE', `The connection to the S3 bucket ${quote(this.bucket)} is closed.`);
       }
+      deadline = this.#afterStalls(deadline);
       if (performance.now() >= deadline) throw explain(this.bucket, failure ?? new Interrupted('no time was left'));
       try {
         return await this.#attempt(work, options.openEnded ? Infinity : deadline, silenceMs, signal);

@@ -37,8 +37,13 @@ export class S3Store {
   readonly #s3: Connection;
 
   /** `timeoutMs` is for a call that has no deadline, and for the retries of a transfer. */
-  constructor(options: { bucket: string; client?: S3Client; timeoutMs?: number }) {
-    this.#s3 = new Connection(options.bucket, options.client, options.timeoutMs);
+  constructor(options: {
+    bucket: string;
+    client?: S3Client;
+    timeoutMs?: number;
+    afterStalls?(endsAt: number): number;
+  }) {
+    this.#s3 = new Connection(options.bucket, options.client, options.timeoutMs, options.afterStalls);
     this.bucket = options.bucket;
     this.counters = this.#s3.counters;
   }

@@ -77,7 +77,7 @@ export async function openStores(options: ConnectOptions): Promise<Stores> {
     const root = await zookeeper.get('/', within(timeoutMs));
     // An empty root is one that an operator made beforehand.
     if (root?.data.length) decodeRecord(root.data, `The ZooKeeper root ${zookeeper.root}`);
-    const s3 = new S3Store({ bucket, client: given.s3, timeoutMs });
+    const s3 = new S3Store({ bucket, client: given.s3, timeoutMs, afterStalls: zookeeper.afterStalls });
     return { zookeeper, s3, markers: new CommitMarkers(zookeeper), logger, timeoutMs };
   } catch (error) {
     await zookeeper.close();

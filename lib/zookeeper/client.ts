@@ -163,6 +163,9 @@ export class ZooKeeper {
     this.#calls.allowExitOnIdle();
   }
 
+  /** A deadline, put off if the process was blocked or frozen before it. Calls to ZooKeeper apply this by themselves. */
+  readonly afterStalls = (endsAt: number): number => this.#calls.afterStalls(endsAt);
+
   /** Ends the session, so that its ephemeral nodes go at once, and everything that is pending. */
   close(): Promise<void> {
     const closed = this.#calls.close();

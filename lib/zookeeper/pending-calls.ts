@@ -91,6 +91,11 @@ export class PendingCalls {
     this.#keepProcessAlive();
   }
 
+  afterStalls(endsAt: number): number {
+    this.#now();
+    return this.#endOf({ endsAt });
+  }
+
   close(): Promise<void> {
     this.closed = true;
     clearTimeout(this.#timer);
@@ -170,7 +175,7 @@ export class PendingCalls {
     return now;
   }
 
-  #endOf({ endsAt }: PendingCall): number {
+  #endOf({ endsAt }: { endsAt: number }): number {
     return endsAt > this.#grace.from ? Math.max(endsAt, this.#grace.until) : endsAt;
   }
 

@@ -40,6 +40,13 @@ async function main() {
         compute();
         await stats;
       }
+      if (body === 'warm') await line.queue('out').enqueue('x');
+      if (body.startsWith('with an enqueue')) {
+        const sent = line.queue('out').enqueue('x'.repeat(50_000));
+        for (let turn = Number(body.at(-1)); turn > 0; turn--) await new Promise(setImmediate);
+        compute();
+        await sent;
+      }
       tell('done', { aborted: message.signal.aborted });
     };
     for (const queue of queues) {

@@ -73,6 +73,15 @@ test('a call that a handler made before it blocked is answered after it', async 
   await expectCleanRun(run({ root }), 1);
 });
 
+test.each([0, 3])('an enqueue that began %i turns of the event loop before a block succeeds', async (turns) => {
+  const line = await queueOf([]);
+  const out = await line.createQueue('out');
+  await line.queue('q').enqueue('warm');
+  await line.queue('q').enqueue(`with an enqueue ${turns}`);
+  await expectCleanRun(run({ root: line.root }), 2);
+  expect(await out.stats()).toMatchObject({ waiting: 2 });
+});
+
 test('a blocking handler costs the other workers of its connection nothing', async () => {
   const line = await queueOf([...Array(20).fill('quick'), 'once']);
   const other = await line.createQueue('other', { ordering: 'none', partitions: 4 });
