@@ -47,7 +47,14 @@ export async function* listDeadLetters(
         const { name: cursor, priority, attempts, error, entry } = letter;
         const message = await deadLetters.message(letter, queue.deadline());
         const stack = message.header.failure?.stack;
-        return { ...viewOf(queue, priority, message), cursor, attempts, error, stack, failedAt: new Date(entry.at) };
+        return {
+          ...viewOf(queue, priority, message),
+          cursor,
+          attempts,
+          error,
+          stack,
+          failedAt: queue.clock.dateOf(entry.at),
+        };
       }),
     );
   }

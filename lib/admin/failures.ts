@@ -61,7 +61,7 @@ export async function* blocked(
         attempts,
         error: failure.error,
         stack: failure.stack,
-        failedAt: new Date(failure.at),
+        failedAt: queue.clock.dateOf(failure.at),
       };
     });
     yield* (await Promise.all(page)).flat();

@@ -46,7 +46,7 @@ export async function replay(
     const pending: StoredMessage[] = [];
     const flush = async (): Promise<void> => {
       const count = await appendCopies(log, objects, pending, signal);
-      if (count === 0) throw stoppedAt(pending[0] as StoredMessage, replayed);
+      if (count === 0) throw stoppedAt(queue, pending[0] as StoredMessage, replayed);
       replayed += pending.splice(0, count).length;
       onProgress?.(replayed);
     };
@@ -84,7 +84,10 @@ async function* finishedMessages(
 ): AsyncIterable<StoredMessage[]> {
   const { log } = reader;
   const { queue } = log;
-  const [since, until] = [times.since?.getTime() ?? 0, times.until?.getTime() ?? Infinity];
+  const [since, until] = [
+    times.since ? queue.clock.timeOf(times.since) : 0,
+    times.until ? queue.clock.timeOf(times.until) : Infinity,
+  ];
   // Messages move from the timers to the log and from there to the removals, so in this order none is missed.
   const excluded = new Set([...dead, ...(await deferredIds(log))]);
   const [first, { end }] = await Promise.all([log.firstRetained(queue.deadline()), log.tail(queue.deadline())]);
@@ -166,8 +169,8 @@ async function appendCopies(
   throw new BucketlineError('UNAVAILABLE', 'The replay took so long to copy large bodies that the copies expired.');
 }
 
-function stoppedAt({ header }: StoredMessage, replayed: number): BucketlineError {
-  const when = new Date(header.at).toISOString();
+function stoppedAt({ clock }: QueueMetadata, { header }: StoredMessage, replayed: number): BucketlineError {
+  const when = clock.dateOf(header.at).toISOString();
   return new BucketlineError(
     'CORRUPT_PAYLOAD',
     `${corruption(header).message} The replay stopped after ${replayed} messages. To go on, replay since just after ${when}.`,

@@ -37,6 +37,8 @@ export interface ExecutionContext {
   session: ConsumerSession;
   endings: Endings;
   worker: WorkerParts;
+  /** The ids of messages whose large bodies a handler has found damaged, until their failure is reported. */
+  damaged: Set<string>;
   freeSlot(execution: Execution): void;
 }
 
@@ -101,6 +103,8 @@ export class Execution implements Reading {
 
   downloadFailed(id: string, error: Error): void {
     for (const item of this.#items.flat()) if (item.message.id === id) item.fault = error;
+    // The messages before it in its batch are handed back, and must not be given to the handler with it again.
+    if (hasCode(error, 'CORRUPT_PAYLOAD') && this.#call.running) this.#context.damaged.add(id);
   }
 
   /** A `TIMEOUT` fails the messages. Any other reason hands them back. */
@@ -153,7 +157,8 @@ export class Execution implements Reading {
       const { priority, attempt } = this.claim.parts[index] as Part;
       return messages.map((stored, place) => {
         const message = new Delivery(queue, priority, stored, place === 0 ? attempt : 1, this.claim.token, this);
-        const fault = isIntact(stored) ? undefined : corruption(stored.header);
+        const known = place > 0 && this.#context.damaged.has(message.id);
+        const fault = isIntact(stored) && !known ? undefined : corruption(stored.header);
         return { stored, message, fault, result: fault && { error: fault } };
       });
     });
@@ -253,6 +258,7 @@ export class Execution implements Reading {
   #stored(items: Item[], finished: number, exhausted: boolean): void {
     const { reporter } = this.#context.worker;
     const head = items[finished];
+    if (head && exhausted) this.#context.damaged.delete(head.message.id);
     for (const { message } of items.slice(0, finished)) reporter.completed(message);
     if (head?.result && 'error' in head.result) reporter.failed(head.message, head.result.error, exhausted);
   }

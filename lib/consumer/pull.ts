@@ -128,7 +128,7 @@ class LeaseRequest implements Receiver {
       const message = {
         ...viewOf(queue, priority, stored),
         lease: leaseName(source.partition, owner),
-        leaseExpiresAt: new Date(deadline),
+        leaseExpiresAt: queue.clock.dateOf(deadline),
         attempt: (header.attempts ?? 0) + attempt,
         fencingToken: token,
         fanIn: header.fanIn,

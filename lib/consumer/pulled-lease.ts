@@ -35,7 +35,7 @@ export async function renewAged(
   leaseMs: number,
 ): Promise<LeasedMessage[]> {
   const isAged = ({ leaseExpiresAt }: LeasedMessage): boolean =>
-    Number(leaseExpiresAt) - queue.clock.earliest() < leaseMs / 2;
+    queue.clock.timeOf(leaseExpiresAt) - queue.clock.earliest() < leaseMs / 2;
   if (!messages.some(isAged)) return messages;
   const names = new Set(messages.map(({ lease }) => lease));
   const renew = async (partition: Partition): Promise<[name: string, deadline: number][]> => {
@@ -53,7 +53,7 @@ export async function renewAged(
   const deadlines = new Map((await Promise.all(partitions.map(renew))).flat());
   return messages.flatMap((message) => {
     const deadline = deadlines.get(message.lease);
-    return deadline === undefined ? [] : { ...message, leaseExpiresAt: new Date(deadline) };
+    return deadline === undefined ? [] : { ...message, leaseExpiresAt: queue.clock.dateOf(deadline) };
   });
 }
 
@@ -109,7 +109,7 @@ export class PulledLease {
       const backlog = this.#find(change.ledger, await this.#queue.now(this.#deadline));
       const deadline = this.#queue.clock.latest() + leaseMs;
       extend(change, backlog, deadline);
-      return new Date(deadline);
+      return this.#queue.clock.dateOf(deadline);
     });
   }
 

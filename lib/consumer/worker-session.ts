@@ -30,7 +30,13 @@ export class WorkerSession implements Receiver {
     this.consumer = new Consumer(consumed, { session, slots, waits, receiver: this });
     this.#queue = consumed.queue;
     this.#worker = worker;
-    this.#context = { session, endings: consumed.endings, worker, freeSlot: (execution) => this.#freeSlot(execution) };
+    this.#context = {
+      session,
+      endings: consumed.endings,
+      worker,
+      damaged: new Set(),
+      freeSlot: (execution) => this.#freeSlot(execution),
+    };
   }
 
   /** Returns when the session is lost, or when the worker has stopped and handed everything back. */

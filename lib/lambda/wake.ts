@@ -37,7 +37,7 @@ export async function wakeIfIdle(runtime: Runtime, queue?: Queue | string): Prom
       zookeeper.get(LEADER_PATH, deadline),
       zookeeper.get(PENDING_PATH, deadline),
     ]);
-    if (leader || (pending && Math.abs(Date.now() - pending.stat.mtime) < PENDING_MS)) return;
+    if (leader || (pending && (await zookeeper.clock(deadline)).latest() - pending.stat.mtime < PENDING_MS)) return;
     if (queue) {
       const { settings, paused } = await (typeof queue === 'string' ? line.queue(queue) : queue).info();
       if (!settings.target || paused) return;

@@ -36,7 +36,7 @@ class View implements MessageView {
     this.attributes = header.attributes ? { ...header.attributes } : {};
     this.contentType = header.contentType;
     this.size = header.size;
-    this.enqueuedAt = new Date(header.at);
+    this.enqueuedAt = queue.clock.dateOf(header.at);
     this.#queue = queue;
     this.#stored = stored;
     this.#reading = reading;

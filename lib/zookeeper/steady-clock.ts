@@ -64,12 +64,19 @@ export class SteadyClock implements Clock {
     return this.#bounds.latest();
   }
 
-  /** The offset to use is the one from when the server's clock was right, and this machine's clock says which that is. */
   timeOf(date: Date): number {
+    return date.getTime() + this.#aheadMs();
+  }
+
+  dateOf(time: number): Date {
+    return new Date(time - this.#aheadMs());
+  }
+
+  /** How far this clock is ahead of the true time: the offset from when the server agreed best with this machine. */
+  #aheadMs(): number {
+    if (this.#corrections.length === 0) return 0;
     const error = (offsetMs: number): number => Math.abs(this.earliest() - offsetMs - Date.now());
-    const nearer = (best: number, { offsetMs }: Correction): number =>
-      error(offsetMs) < error(best) ? offsetMs : best;
-    return date.getTime() + this.#corrections.reduce(nearer, 0);
+    return this.#corrections.reduce((best, { offsetMs }) => (error(offsetMs) < error(best) ? offsetMs : best), 0);
   }
 
   trusted(): boolean {

@@ -80,4 +80,6 @@ export interface Clock {
   latest(): number;
   /** The time on this clock at which a date that a user gave comes. */
   timeOf(date: Date): number;
+  /** The reverse, for a time that a user is shown. */
+  dateOf(time: number): Date;
 }

@@ -1,7 +1,18 @@
 import { expect, test } from 'vitest';
 import { PermanentError, RetryAfter } from '../../lib/index.ts';
 import { until } from '../harness/line.ts';
-import { batchOf, codeOf, DAY, drained, HOUR, large, listed, objectKeys, pathsOf, proxied } from '../harness/queue.ts';
+import {
+  batchOf,
+  codeOf,
+  DAY,
+  drained,
+  HOUR,
+  large,
+  listed,
+  objectKeys,
+  pathsOf,
+  proxiedQueue,
+} from '../harness/queue.ts';
 
 const initial = async (message) => (await message.text())[0];
 const withAttempt = async (message) => `${await initial(message)}${message.attempt}`;
@@ -9,7 +20,7 @@ const isTake = ({ ops }) => ops.some(({ op, path }) => op !== 'create' && /\/\d{
 
 /** A `none` queue whose timers hold a delayed message, z, and in one timer the retries a, b, c and d. */
 async function deferred(options = {}) {
-  const fixture = await proxied({ ordering: 'none', retainMs: 0 });
+  const fixture = await proxiedQueue({ ordering: 'none', retainMs: 0 });
   const { line, queue } = fixture;
   const results = await queue.enqueueBatch(batchOf(['a', large('b'), 'c', large('d')], options));
   await queue.drainBatch(() => Promise.reject(new RetryAfter(HOUR)));
@@ -90,7 +101,7 @@ test.each([
 });
 
 test('a slow redrive of a skipped retry does not take the letter that its message has become since', async () => {
-  const { s3, queue, direct } = await proxied({ ordering: 'none' });
+  const { s3, queue, direct } = await proxiedQueue({ ordering: 'none' });
   const { id } = await direct.enqueue('a');
   await direct.drain(() => Promise.reject(new RetryAfter(HOUR)));
   await direct.skip(id);

@@ -6,7 +6,7 @@ import { RetryAfter } from '../../lib/index.ts';
 import { oldestRetryAt, without, withTimer } from '../../lib/storage/timers.ts';
 import { gate, settled } from '../consumer/fixture.ts';
 import { until } from '../harness/line.ts';
-import { batchOf, HOUR, listed, numbers, plain, proxied } from '../harness/queue.ts';
+import { batchOf, HOUR, listed, numbers, plain, proxiedQueue } from '../harness/queue.ts';
 
 async function figures(line) {
   const { queue, partitions, deadLetters } = await line.queues.current('q');
@@ -14,7 +14,7 @@ async function figures(line) {
 }
 
 test('a retry that waits in the timers keeps its age and its error, and is not counted as an enqueue', async () => {
-  const { line, queue, travelTo } = await proxied({ ordering: 'none' });
+  const { line, queue, travelTo } = await proxiedQueue({ ordering: 'none' });
   const [{ id }] = await queue.enqueueBatch(batchOf(numbers(3)));
   for (let round = 1; round <= 3; round++) {
     await queue.drainBatch(() => Promise.reject(new RetryAfter(HOUR, `Down ${round}`)));
@@ -60,7 +60,7 @@ test.each(['strict', 'group', 'none'])(
 );
 
 test('a queue whose worker cannot reach S3 counts as failing, though it spends no attempt', async () => {
-  const { s3, through, other, direct } = await proxied();
+  const { s3, through, other, direct } = await proxiedQueue();
   await direct.enqueue('a');
   s3.fail(403);
   (await through())

@@ -31,13 +31,13 @@ test('stats counts every kind of message', async () => {
 });
 
 test('stats costs as many requests for a large backlog as for a small one, and none to S3', async () => {
-  const { line, queue, proxied } = await testQueue({ bucketEntries: 10, inlineBytes: 4096 });
+  const { line, queue, distant } = await testQueue({ bucketEntries: 10, inlineBytes: 4096 });
   const cost = async (entries: number, size: number) => {
     for (const _ of numbered(entries)) await fill(queue, numbered(size));
     await line.sweep();
-    const far = await proxied();
+    const far = await distant();
     const { waiting } = await far.queue.stats();
-    return { waiting, requests: far.zookeeper.counts.requests, s3: far.s3.requests.length };
+    return { waiting, requests: far.zk.counts.requests, s3: far.s3.requests.length };
   };
   const small = await cost(11, 1);
   expect(small).toMatchObject({ waiting: 11, s3: 0 });

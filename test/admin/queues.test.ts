@@ -14,7 +14,7 @@ import {
   oneByOne,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
   znodes,
 } from '../harness/queue.ts';
 
@@ -30,7 +30,7 @@ test('of connections that create a queue at once, one makes it, and other settin
 });
 
 test.each(['loseReply', 'loseRequest'])('a queue is created and deleted once despite %s', async (lose) => {
-  const { zk, line } = await proxied();
+  const { zk, line } = await proxiedQueue();
   const touchesName = ({ ops }) => ops.some(({ path }) => path.endsWith('/queues/new'));
   const losses = [zk[lose](touchesName)];
   expect((await line.createQueue('new')).created).toBe(true);
@@ -54,7 +54,7 @@ test('a mistyped name fails on first use and makes nothing', async () => {
 });
 
 test('a warm connection follows a name to its new queue, even one of another kind', async () => {
-  const { queue, direct, other } = await proxied({ ordering: 'group' });
+  const { queue, direct, other } = await proxiedQueue({ ordering: 'group' });
   await queue.enqueue('old', { group: 'g' });
   await other.deleteQueue('q');
   await other.createQueue('q');
@@ -65,7 +65,7 @@ test('a warm connection follows a name to its new queue, even one of another kin
 });
 
 test('a deletion counts even with S3 down, and sweeps then take all that the queue stored', async () => {
-  const { s3, line, direct, other, travelTo } = await proxied();
+  const { s3, line, direct, other, travelTo } = await proxiedQueue();
   await oneByOne(direct, ['a', large('b')], { delayMs: DAY });
   await direct.enqueue('c', { idempotencyKey: 'key' });
   const ids = await other.stores.zookeeper.children('/data');
@@ -82,7 +82,7 @@ test('a deletion counts even with S3 down, and sweeps then take all that the que
 });
 
 test('queues past the quota are OVERLOADED, and so are too many deleted ones until a sweep forgets them', async () => {
-  const { line, travelTo } = await proxied();
+  const { line, travelTo } = await proxiedQueue();
   lowerLimits({ queues: 1 });
   expect(await codeOf(line.createQueue('second'))).toBe('OVERLOADED');
   await line.deleteQueue('q');
@@ -123,7 +123,7 @@ test.each([/^\/$/, /^\/data\/\w+$/, /\/head$/, /\/e-\d+$/])(
 );
 
 test('a watcher hears of each change to the queues, also of one during an outage', async () => {
-  const { zk, line, other, direct } = await proxied();
+  const { zk, line, other, direct } = await proxiedQueue();
   let calls = 0;
   line.watchQueues(() => calls++);
   await until(() => calls > 0);
@@ -146,7 +146,7 @@ test('a watcher hears of each change to the queues, also of one during an outage
 });
 
 test('fencing tokens go on rising when a queue is deleted and created again, even if the deletion was cut short', async () => {
-  const { zk, through, other } = await proxied({ ordering: 'none', partitions: 2 });
+  const { zk, through, other } = await proxiedQueue({ ordering: 'none', partitions: 2 });
   let highest = 0;
   const use = async () => {
     const queue = await other.createQueue('q');

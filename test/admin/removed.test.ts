@@ -14,7 +14,7 @@ import {
   oneByOne,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
 } from '../harness/queue.ts';
 
 const refuse = () => Promise.reject(new PermanentError('No'));
@@ -82,7 +82,7 @@ test('a message with several places in the log is replayed once, and only when i
 });
 
 test('since and until go by when a delayed message joined the log', async () => {
-  const { queue, travelTo } = await proxied();
+  const { queue, travelTo } = await proxiedQueue();
   await queue.enqueue('late', { delayMs: 2 * HOUR });
   await queue.enqueue('early');
   await travelTo(Date.now() + 3 * HOUR);
@@ -102,7 +102,7 @@ test('many discards share a znode', async () => {
 });
 
 test('a sweep does not delete the bodies that a replay is copying', async () => {
-  const { s3, queue, other, direct } = await proxied({ bucketEntries: 10 });
+  const { s3, queue, other, direct } = await proxiedQueue({ bucketEntries: 10 });
   const letters = [...'abcdefghijkl'];
   await oneByOne(direct, letters.map(large));
   await drained(direct);
@@ -132,7 +132,7 @@ test('a replay stops at a body that is missing, and makes no copy without it', a
 });
 
 test('a distant purge of a none queue whose messages all keep failing leaves only the running ones', async () => {
-  const { zk, queue, direct } = await proxied({ ordering: 'none', retryDelayMs: 2000, maxRetryDelayMs: 2000 });
+  const { zk, queue, direct } = await proxiedQueue({ ordering: 'none', retryDelayMs: 2000, maxRetryDelayMs: 2000 });
   const count = 2000;
   await direct.enqueueBatch(batchOf(numbers(count)));
   const worker = direct.consumeBatch(() => Promise.reject('Down'), { maxMessages: 50 }).on('failed', () => {});
@@ -155,7 +155,7 @@ test('a purge takes more groups than fit in one transaction', async () => {
 });
 
 test('if a purge dies, the workers that it suspended go on by themselves', async () => {
-  const { zk, through, direct } = await proxied();
+  const { zk, through, direct } = await proxiedQueue();
   await direct.enqueue('a');
   zk.onRequest(({ ops }) => (ops.some(({ path }) => path.endsWith('/ledger')) ? zk.down() || 'drop' : undefined));
   await expect((await through({ timeoutMs: 1500 })).queue('q').purge()).rejects.toThrow();
@@ -165,7 +165,7 @@ test('if a purge dies, the workers that it suspended go on by themselves', async
 test.each(['a retry that succeeds', 'a full quota'])(
   'a skip that is refused for %s leaves the fan-in alone',
   async (why) => {
-    const { s3, queue, other, direct } = await proxied({ retryDelayMs: HOUR });
+    const { s3, queue, other, direct } = await proxiedQueue({ retryDelayMs: HOUR });
     await other.createQueue('done');
     const fanIn = await other.createFanIn('f', { parties: 1, queue: 'done' });
     if (why === 'a full quota') {
@@ -191,7 +191,7 @@ test.each(['a retry that succeeds', 'a full quota'])(
 );
 
 test('an ack that is refused tells the fan-in nothing', async () => {
-  const { zk, queue, other, direct } = await proxied();
+  const { zk, queue, other, direct } = await proxiedQueue();
   const fanIn = await other.createFanIn('f', { parties: 2, queue: 'q' });
   const { id } = await direct.enqueue('a', { fanIn: { name: 'f', member: 'm' } });
   const before = await fanIn.status();

@@ -103,15 +103,15 @@ test('retry and skip each free one blocked group, for a worker that is waiting',
 });
 
 test('an operator far from ZooKeeper gets through while a worker near it writes without a pause', async () => {
-  const { queue, proxied } = await testQueue({ ordering: 'group', retryDelayMs: 0, maxAttempts: 1_000_000 });
+  const { queue, distant } = await testQueue({ ordering: 'group', retryDelayMs: 0, maxAttempts: 1_000_000 });
   const [, blocked = ''] = await fill(queue, ['spin', 'a', ...numbered(100, 's')]);
   await queue.lease().then(async ([spin]) => {
     await queue.drain(() => Promise.reject(new PermanentError('No')));
     await queue.fail(spin?.lease as string);
   });
   queue.consume(({ group }) => group === 's' && Promise.reject(new Error('Again')));
-  const far = await proxied({ timeoutMs: 25_000 });
-  far.zookeeper.delay(10);
+  const far = await distant({ timeoutMs: 25_000 });
+  far.zk.delay(10);
   await far.queue.skip(blocked);
   expect(await far.queue.purge()).toBeGreaterThanOrEqual(100);
   expect(await far.queue.redrive()).toBe(1);

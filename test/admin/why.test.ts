@@ -3,7 +3,7 @@ import { hostname } from 'node:os';
 import { expect, onTestFinished, test } from 'vitest';
 import { testCli } from '../harness/cli.ts';
 import { testLine, until } from '../harness/line.ts';
-import { lowerLimits, proxied } from '../harness/queue.ts';
+import { lowerLimits, proxiedQueue } from '../harness/queue.ts';
 import { SECRETS } from '../harness/serve.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 import { testServer } from '../http/fixture.ts';
@@ -231,7 +231,7 @@ test('when the timers are full of messages that are due, or of retries, the comm
 
 test('uploads that have expired are no cause, since the next upload clears them', async () => {
   lowerLimits({ uploads: 1 });
-  const { queue, travelTo } = await proxied();
+  const { queue, travelTo } = await proxiedQueue();
   await queue.createUpload({ size: 1 });
   await travelTo(Date.now() + 25 * HOUR_MS);
   expect((await queue.why()).causes).toEqual([]);

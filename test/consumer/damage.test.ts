@@ -81,9 +81,9 @@ test('a missing large body fails its own message, and not the batch that it thre
 });
 
 test('a large body that S3 will not serve costs no message of its batch an attempt', async () => {
-  const { queue, proxied } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  const { queue, distant } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   await fill(queue, [large('a'), 'b']);
-  const far = await proxied();
+  const far = await distant();
   far.s3.fail(403, { match: /objects/ });
   await expect(drained(far.queue, 10)).rejects.toMatchObject({ code: 'UNAUTHORIZED' });
   expect(await queue.peek()).toMatchObject([{ attempts: 0 }, { attempts: 0 }]);
@@ -114,4 +114,13 @@ test('a damaged large body fails its message even if the handler catches the err
   await payloads.put(objectKey(stored, message?.header.object as string), Buffer.from(large('b')));
   await queue.drain(({ text }) => text().catch(() => {}));
   expect(await queue.blocked()).toMatchObject([CORRUPT]);
+});
+
+test('a missing large body in the midst of a batch of one group fails only itself', async () => {
+  const { queue, stored, payloads } = await testQueue({ maxAttempts: 1, onExhausted: 'dead-letter' });
+  const [, id] = await fill(queue, ['a', large('b'), 'c']);
+  const message = await stored.partitions[0]?.reader(0).readOne(1, {});
+  await payloads.delete([objectKey(stored, message?.header.object as string)]);
+  expect(await drained(queue, 10)).toEqual(['a', 'c']);
+  expect(await queue.deadLetters()).toMatchObject([{ id, ...CORRUPT }]);
 });

@@ -91,12 +91,12 @@ test('a none queue flows with more failing messages than its ledger holds, and c
 });
 
 test('a retry that waited in the timers keeps its id and its attempts', async () => {
-  const { queue, proxied } = await testQueue({ ordering: 'none', retryDelayMs: HOUR_MS, maxAttempts: 2 });
+  const { queue, distant } = await testQueue({ ordering: 'none', retryDelayMs: HOUR_MS, maxAttempts: 2 });
   const [id] = await fill(queue, ['a']);
   await queue.drain(() => Promise.reject(new Error('Down')));
   expect(await queue.stats()).toMatchObject({ delayed: 1, waiting: 0 });
-  const later = await proxied();
-  later.zookeeper.shiftTime(2 * HOUR_MS);
+  const later = await distant();
+  later.zk.shiftTime(2 * HOUR_MS);
   await later.queue.drain(() => Promise.reject(new Error('Still down')));
   expect(await queue.deadLetters()).toMatchObject([{ id, attempts: 2, error: 'Still down' }]);
 });

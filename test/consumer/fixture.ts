@@ -1,9 +1,6 @@
-import { onTestFinished } from 'vitest';
 import type { Message, Queue, SettingsInput } from '../../lib/index.ts';
 import { QueueMetadata } from '../../lib/storage/queue-metadata.ts';
-import { testLine, until } from '../harness/line.ts';
-import { s3Proxy } from '../harness/s3-proxy.ts';
-import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
+import { proxied, testLine, until } from '../harness/line.ts';
 
 export const HOUR_MS = 3_600_000;
 
@@ -44,12 +41,9 @@ export async function testQueue(settings: SettingsInput = {}) {
     /** The same queue on another connection, with nothing cached. */
     elsewhere: async (options = {}) => (await testLine({ root: line.root, ...options })).queue('jobs'),
     /** The same, behind proxies for both stores. */
-    async proxied(options = {}) {
-      const [zookeeper, s3] = await Promise.all([zookeeperProxy(), s3Proxy()]);
-      onTestFinished(async () => void (await Promise.all([zookeeper.close(), s3.close()])));
-      const client = s3.client({ maxAttempts: 1 });
-      const far = await testLine({ root: line.root, zookeeper: zookeeper.address, s3: client, ...options });
-      return { zookeeper, s3, line: far, queue: far.queue('jobs') };
+    async distant(options = {}) {
+      const far = await proxied(line.root, options);
+      return { ...far, queue: far.line.queue('jobs') };
     },
   };
 }

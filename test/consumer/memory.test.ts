@@ -24,11 +24,11 @@ test('a worker frees the segments that are finished, and fetches none twice', as
 });
 
 test('a worker does not free the finished segments that a replay on its connection has fetched ahead', async () => {
-  const { queue, elsewhere, proxied, idle } = await testQueue({ ordering: 'none' });
+  const { queue, elsewhere, distant, idle } = await testQueue({ ordering: 'none' });
   // Each is over half a segment, so the replay appends as it reads.
   for (const _ of numbered(8)) await fill(queue, numbered(501));
   await drained(await elsewhere(), 1000);
-  const far = await proxied();
+  const far = await distant();
   const worker = far.queue.consumeBatch(() => {}, { maxMessages: 1000 });
   await idle(1);
   // The worker finishes the earlier copies before the replay gets on.

@@ -14,19 +14,19 @@ function recorder() {
 test.each(['loseReply', 'loseRequest'] as const)(
   'with %s on claims and acknowledgements, each message comes once, in order',
   async (fault) => {
-    const { queue, proxied } = await testQueue();
+    const { queue, distant } = await testQueue();
     await fill(queue, numbered(8));
-    const far = await proxied();
-    const lost = far.zookeeper[fault](writes('/ledger'), { times: 5 });
+    const far = await distant();
+    const lost = far.zk[fault](writes('/ledger'), { times: 5 });
     expect(await drained(far.queue)).toEqual(numbered(8));
     await lost;
   },
 );
 
 test('lost replies leave a worker one presence and one place in the idle line', async () => {
-  const { queue, proxied, idle, ephemerals } = await testQueue();
-  const far = await proxied();
-  const lost = ['/workers/', '/idle/'].map((part) => far.zookeeper.loseReply(writes(part)));
+  const { queue, distant, idle, ephemerals } = await testQueue();
+  const far = await distant();
+  const lost = ['/workers/', '/idle/'].map((part) => far.zk.loseReply(writes(part)));
   const worker = far.queue.consume(() => {});
   await Promise.all(lost);
   await fill(queue, ['a']);
@@ -38,29 +38,29 @@ test('lost replies leave a worker one presence and one place in the idle line', 
 });
 
 test('an idle worker whose session expires takes the next message', async () => {
-  const { queue, proxied, idle } = await testQueue();
-  const far = await proxied();
+  const { queue, distant, idle } = await testQueue();
+  const far = await distant();
   const { seen, handler } = recorder();
   far.queue.consume(handler);
   await idle(1);
-  await far.zookeeper.expireSessions();
+  await far.zk.expireSessions();
   await fill(queue, ['a']);
   await settled(queue);
   expect(seen).toEqual(['a/1']);
 });
 
 test('an outage of ZooKeeper that outlasts the session aborts the handler, but does not use up its message', async () => {
-  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  const { queue, distant } = await testQueue({ maxAttempts: 1 });
   await fill(queue, ['a', 'b']);
-  const far = await proxied({ sessionTimeoutMs: 2000 });
+  const far = await distant({ sessionTimeoutMs: 2000 });
   const seen: string[] = [];
   let lost = 0;
   far.queue
     .consume(async (message) => {
       if (seen.push(await message.text()) > 1) return;
-      far.zookeeper.down();
+      far.zk.down();
       await aborted(message);
-      far.zookeeper.up();
+      far.zk.up();
     })
     .on('lost', () => lost++);
   await settled(queue);
@@ -68,21 +68,21 @@ test('an outage of ZooKeeper that outlasts the session aborts the handler, but d
 });
 
 test('a drain rides out a short outage of ZooKeeper', async () => {
-  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  const { queue, distant } = await testQueue({ maxAttempts: 1 });
   await fill(queue, ['a', 'b']);
-  const far = await proxied();
+  const far = await distant();
   const { seen, handler } = recorder();
-  void far.zookeeper.loseReply(writes('/ledger'), { times: 2, thenDown: true }).then(() => {
-    setTimeout(far.zookeeper.up, 200);
+  void far.zk.loseReply(writes('/ledger'), { times: 2, thenDown: true }).then(() => {
+    setTimeout(far.zk.up, 200);
   });
   expect(await far.queue.drain(handler)).toEqual({ completed: 2, failed: 0, remaining: 0 });
   expect(seen).toEqual(['a/1', 'b/1']);
 });
 
 test('while S3 is down a drain says so and a worker waits, and neither spends an attempt', async () => {
-  const { queue, proxied } = await testQueue({ maxAttempts: 1 });
+  const { queue, distant } = await testQueue({ maxAttempts: 1 });
   await fill(queue, ['a', 'b']);
-  const far = await proxied({ timeoutMs: 2000 });
+  const far = await distant({ timeoutMs: 2000 });
   const { seen, handler } = recorder();
   far.s3.down();
   await expect(far.queue.drain(handler)).rejects.toMatchObject({ code: 'UNAVAILABLE' });
@@ -92,14 +92,14 @@ test('while S3 is down a drain says so and a worker waits, and neither spends an
 });
 
 test('a fetch that is slower than the lease costs no attempt, and the message runs once', async () => {
-  const { queue, proxied } = await testQueue({ maxAttempts: 1, handlerTimeoutMs: 500 });
+  const { queue, distant } = await testQueue({ maxAttempts: 1, handlerTimeoutMs: 500 });
   await fill(queue, ['a']);
-  const far = await proxied();
+  const far = await distant();
   const { seen, handler } = recorder();
   const fetch = gate();
   far.s3.onRequest(() => fetch.opened);
   let ledgerWrites = 0;
-  far.zookeeper.onRequest((request) => {
+  far.zk.onRequest((request) => {
     if (writes('/ledger')(request) && ++ledgerWrites === 2) fetch.open();
   });
   expect(await far.queue.drain(handler)).toEqual({ completed: 1, failed: 0, remaining: 0 });
@@ -107,9 +107,9 @@ test('a fetch that is slower than the lease costs no attempt, and the message ru
 });
 
 test('stop() does not wait for a fetch that hangs', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, ['a']);
-  const far = await proxied({ timeoutMs: 120_000 });
+  const far = await distant({ timeoutMs: 120_000 });
   far.s3.silence();
   const worker = far.queue.consume(() => {});
   await until(() => far.s3.requests.length > 0);
@@ -121,9 +121,9 @@ test('stop() does not wait for a fetch that hangs', async () => {
 test.each(['/ledger', '/workers'])(
   'a busy worker learns that its message was released, though its first read of %s fails',
   async (part) => {
-    const { queue, proxied } = await testQueue({ ordering: 'none' });
+    const { queue, distant } = await testQueue({ ordering: 'none' });
     const [id] = await fill(queue, ['a', 'b']);
-    const far = await proxied({ timeoutMs: 1000 });
+    const far = await distant({ timeoutMs: 1000 });
     const failed = gate();
     let held: Message | undefined;
     far.queue
@@ -136,7 +136,7 @@ test.each(['/ledger', '/workers'])(
     // With another worker's lease in the ledger, it reads who is present too.
     queue.consume(aborted);
     await settled(queue, { inFlight: 2 });
-    far.zookeeper.onRequest(({ path }) => (path?.endsWith(part) ? failed.opened : undefined));
+    far.zk.onRequest(({ path }) => (path?.endsWith(part) ? failed.opened : undefined));
     await queue.release(id);
     await failed.opened;
     await until(() => held?.signal.aborted, 10_000);
@@ -148,9 +148,9 @@ test.each([
   ['its own worker', 1],
   ['a worker that saw none of them', 2],
 ])('outages during long jobs cost no attempt and no concurrency, when %s takes over', async (_, workers) => {
-  const { queue, proxied } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  const { queue, distant } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   await fill(queue, numbered(4));
-  const sides = await Promise.all(numbered(workers).map(() => proxied({ sessionTimeoutMs: 1500 })));
+  const sides = await Promise.all(numbered(workers).map(() => distant({ sessionTimeoutMs: 1500 })));
   const running = sides.map(() => 0);
   for (const [index, side] of sides.entries()) {
     const handler = async (message: Message) => {
@@ -163,9 +163,9 @@ test.each([
   }
   for (let outage = 0; outage < 4; outage++) {
     const cut = await until(() => sides[running.indexOf(4)]);
-    cut.zookeeper.down();
+    cut.zk.down();
     await until(() => running[sides.indexOf(cut)] === 0 && running.includes(4) === workers > 1);
-    cut.zookeeper.up();
+    cut.zk.up();
     const { lostLeases } = (await cut.line.queues.current('jobs')).partitions[0];
     await until(() => !lostLeases?.size && running.includes(4));
   }
@@ -173,16 +173,16 @@ test.each([
 });
 
 test('a lease that runs out while ZooKeeper is away costs no attempt', async () => {
-  const { queue, proxied, idle } = await testQueue({ maxAttempts: 1 });
+  const { queue, distant, idle } = await testQueue({ maxAttempts: 1 });
   await fill(queue, ['a']);
   const [{ leaseExpiresAt }] = await queue.lease({ leaseMs: 4000 });
-  const far = await proxied();
+  const far = await distant();
   const { seen, handler } = recorder();
   far.queue.consume(handler).on('error', () => {});
   await idle(1);
-  far.zookeeper.down();
+  far.zk.down();
   await until(() => Date.now() > Number(leaseExpiresAt) + 100);
-  far.zookeeper.up();
+  far.zk.up();
   await until(async () => seen.length + (await queue.stats()).blockedGroups);
   expect(seen).toEqual(['a/2']);
 });

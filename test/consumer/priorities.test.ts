@@ -6,9 +6,9 @@ import { drained, fill, gate, numbered, settled, testQueue } from './fixture.ts'
 test.each([0, 20])(
   'a worker %i ms from ZooKeeper never starts the lower priority of a batch first',
   async (delayMs) => {
-    const { queue, proxied } = await testQueue();
-    const far = await proxied();
-    far.zookeeper.delay(delayMs);
+    const { queue, distant } = await testQueue();
+    const far = await distant();
+    far.zk.delay(delayMs);
     const seen: number[] = [];
     far.queue.consume(({ priority }) => seen.push(priority));
     const rounds = delayMs ? 15 : 60;
@@ -23,18 +23,18 @@ test.each([0, 20])(
 test.each(['a new log', 'a log that it knows'])(
   'a distant worker takes next what was put in %s while its handler ran',
   async (log) => {
-    const { queue, proxied } = await testQueue();
+    const { queue, distant } = await testQueue();
     if (log !== 'a new log') await fill(queue, ['old'], { priority: 9 });
     await drained(queue);
     await fill(queue, ['first', 'low']);
-    const far = await proxied();
+    const far = await distant();
     const seen: string[] = [];
     await far.queue.drain(async ({ text }) => {
       if (seen.push(await text()) > 1) return;
       // The watch's notification is still on its way when the handler ends.
-      far.zookeeper.delay(200);
+      far.zk.delay(200);
       await fill(queue, ['high'], { priority: 9 });
-      setTimeout(() => far.zookeeper.delay(0), 100);
+      setTimeout(() => far.zk.delay(0), 100);
     });
     expect(seen).toEqual(['first', 'high', 'low']);
   },
@@ -49,11 +49,11 @@ test('a lower priority does not pass a higher one that is due and has not joined
 });
 
 test('a steady stream of a higher priority does not keep a distant worker from filling its slots with lower ones', async () => {
-  const { queue, proxied } = await testQueue({ ordering: 'none' });
+  const { queue, distant } = await testQueue({ ordering: 'none' });
   await fill(queue, ['high'], { priority: 9 });
   await fill(queue, numbered(5, 'low'));
-  const far = await proxied();
-  far.zookeeper.delay(40);
+  const far = await distant();
+  far.zk.delay(40);
   const done = gate();
   let low = 0;
   const stream = (async () => {

@@ -36,12 +36,12 @@ test('a lease that runs out goes to a waiting poll with a higher token, and is r
 });
 
 test('extend moves the end of a lease', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, ['a']);
   const { lease, leaseExpiresAt } = await one(queue);
   expect(Number(await queue.extend(lease, { leaseMs: HOUR_MS }))).toBeGreaterThan(Number(leaseExpiresAt));
-  const later = await proxied();
-  later.zookeeper.shiftTime(HOUR_MS / 2);
+  const later = await distant();
+  later.zk.shiftTime(HOUR_MS / 2);
   expect(await later.queue.lease()).toEqual([]);
   await later.queue.ack(lease);
 });
@@ -87,12 +87,12 @@ test('closing the connection ends a long poll', async () => {
 });
 
 test('a poll that holds a message answers although it keeps losing races in another partition', async () => {
-  const { queue, stored, zookeeper, proxied } = await testQueue({ ordering: 'group', partitions: 2 });
+  const { queue, stored, zookeeper, distant } = await testQueue({ ordering: 'group', partitions: 2 });
   const groups = [0, 1].map((index) => [...'abcdefgh'].find((group) => partitionOf(group, 2) === index) as string);
   await fill(queue, groups);
   const contended = stored.partitions[1]?.paths.ledger as string;
-  const far = await proxied({ timeoutMs: 120_000 });
-  far.zookeeper.onRequest(async ({ ops }) => {
+  const far = await distant({ timeoutMs: 120_000 });
+  far.zk.onRequest(async ({ ops }) => {
     if (!ops.some(({ path }) => path.endsWith(contended))) return;
     await zookeeper.commit([{ op: 'set', path: contended, data: (await zookeeper.get(contended))?.data }]);
   });
@@ -102,9 +102,9 @@ test('a poll that holds a message answers although it keeps losing races in anot
 });
 
 test('a lease has its time ahead of it however long the message took to fetch', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, ['a']);
-  const far = await proxied();
+  const far = await distant();
   let fetchedAt = Infinity;
   far.s3.delay(400);
   far.s3.onRequest(() => {
@@ -134,11 +134,11 @@ test('an answer holds at most 3 MiB of bodies, the rest go back at no cost, and 
 });
 
 test('a poll passes over a damaged message, and spends nothing while S3 refuses it', async () => {
-  const { queue, payloads, segmentKey, proxied } = await testQueue({ ordering: 'none' });
+  const { queue, payloads, segmentKey, distant } = await testQueue({ ordering: 'none' });
   const [damaged] = await fill(queue, ['a']);
   const [good] = await fill(queue, ['b']);
   await payloads.delete([await segmentKey(0)]);
-  const far = await proxied();
+  const far = await distant();
   far.s3.fail(403);
   await expect(far.queue.lease()).rejects.toMatchObject({ code: 'UNAUTHORIZED' });
   far.s3.up();
@@ -147,10 +147,10 @@ test('a poll passes over a damaged message, and spends nothing while S3 refuses 
 });
 
 test('an acknowledgement whose reply is lost still succeeds', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, ['a', 'b']);
-  const far = await proxied();
-  const lost = far.zookeeper.loseReply(({ ops }) => ops.some(({ path }) => path.endsWith('/ledger')));
+  const far = await distant();
+  const lost = far.zk.loseReply(({ ops }) => ops.some(({ path }) => path.endsWith('/ledger')));
   await Promise.all([far.queue.ack((await one(queue)).lease), lost]);
   expect(await drained(queue)).toEqual(['b']);
 });

@@ -8,11 +8,11 @@ const collectGarbage = runInNewContext('gc');
 
 /** Has an idle worker read everything again `times` times, and gives how much its watches and the heap grew. */
 export async function growthOverRereads(times: number) {
-  const { queue, stored, proxied, idle } = await testQueue();
-  const far = await proxied();
+  const { queue, stored, distant, idle } = await testQueue();
+  const far = await distant();
   const { counters } = far.line.stores.zookeeper;
   let read = gate();
-  far.zookeeper.onRequest(({ type, path }) => void (type === 'get' && path?.endsWith('/ledger') && read.open()));
+  far.zk.onRequest(({ type, path }) => void (type === 'get' && path?.endsWith('/ledger') && read.open()));
   far.queue.consume(() => {});
   await fill(queue, ['a']);
   await settled(queue);

@@ -15,7 +15,7 @@ test.each([
   { timeout: 600_000 },
   async (ordering, partitions) => {
     const settings = { ordering, partitions, retryDelayMs: 0, maxAttempts: 1000, bucketEntries: 10, retainMs: 0 };
-    const { line, queue, proxied, ephemerals } = await testQueue(settings);
+    const { line, queue, distant, ephemerals } = await testQueue(settings);
     const dice = fc.sample(fc.noBias(fc.nat(59)), { seed: 4, numRuns: 20_000 });
     const roll = (sides: number) => (dice.pop() as number) % sides;
     const starts: { body: string; token: number }[] = [];
@@ -28,7 +28,7 @@ test.each([
       }
       await sleep(roll(20));
     };
-    const sites = await Promise.all(numbered(3).map(() => proxied()));
+    const sites = await Promise.all(numbered(3).map(() => distant()));
     const hire = (site: (typeof sites)[number]) => {
       const worker = site.queue.consumeBatch(handler, { concurrency: 2, maxMessages: 1 + roll(4) });
       return worker.on('completed', ({ id }) => completed.push(id));
@@ -43,9 +43,9 @@ test.each([
       const index = roll(3);
       const site = sites[index] as (typeof sites)[number];
       const faults = [
-        () => site.zookeeper.cut(),
-        () => site.zookeeper.expireSessions(),
-        () => void site.zookeeper.loseReply(),
+        () => site.zk.cut(),
+        () => site.zk.expireSessions(),
+        () => void site.zk.loseReply(),
         () => workers.splice(index, 1, hire(site))[0]?.stop({ timeoutMs: 0 }),
         () => queue.pause().then(() => queue.resume()),
         () => line.sweep(),

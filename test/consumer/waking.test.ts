@@ -78,9 +78,9 @@ test('the watch passes on when the watchers stop', async () => {
 });
 
 test("a lost worker's messages are spread over the idle ones, as far as each has room", async () => {
-  const { queue, idle, proxied } = await testQueue({ ordering: 'none' });
+  const { queue, idle, distant } = await testQueue({ ordering: 'none' });
   await fill(queue, numbered(4));
-  const far = await proxied();
+  const far = await distant();
   const lost = far.queue.consume(() => new Promise(() => {}), { concurrency: 4 });
   await settled(queue, { inFlight: 4 });
   const running = [0, 0, 0, 0];
@@ -89,7 +89,7 @@ test("a lost worker's messages are spread over the idle ones, as far as each has
   }
   await idle(4);
   void lost.stop();
-  await far.zookeeper.expireSessions();
+  await far.zk.expireSessions();
   await until(() => running.every((count) => count === 1), WOKEN_MS);
 });
 
@@ -105,16 +105,16 @@ test('one idle worker watches every partition, and a priority that is new', asyn
 });
 
 test('a busy worker makes one write for each message, and reads next to nothing', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, numbered(200));
-  const far = await proxied();
+  const far = await distant();
   let ledgerWrites = 0;
-  far.zookeeper.onRequest(({ ops }) => {
+  far.zk.onRequest(({ ops }) => {
     if (ops.some(({ path }) => path.endsWith('/ledger'))) ledgerWrites++;
   });
   await far.queue.drain(() => {}, { deadline: Date.now() + 60_000 });
   expect(ledgerWrites).toBe(201);
-  expect(far.zookeeper.counts.reads).toBeLessThan(150);
+  expect(far.zk.counts.reads).toBeLessThan(150);
 });
 
 test("an idle worker's watches stay flat as it reads again and again", async () => {

@@ -1,20 +1,9 @@
 import { once } from 'node:events';
 import { expect, test } from 'vitest';
 import type { Line, Round } from '../../lib/index.ts';
-import { testLine } from '../harness/line.ts';
+import { proxied, testLine } from '../harness/line.ts';
 import { passRounds } from './crowd.ts';
-import {
-  eventually,
-  failure,
-  peer,
-  proxied,
-  range,
-  sweepAhead,
-  unreliable,
-  writes,
-  YEAR_MS,
-  znodesOf,
-} from './fixture.ts';
+import { eventually, failure, peer, range, sweepAhead, unreliable, writes, YEAR_MS, znodesOf } from './fixture.ts';
 
 const enter = (line: Line, member: string, parties: number | string[] = 2, timeoutMs?: number) =>
   line.barrier('b', { parties }).enter({ member, timeoutMs });
@@ -35,13 +24,13 @@ test('200 members on 10 connections pass three rounds, none early and one last i
 
 test('lost writes and two eager sweepers open no round early and strand nobody', async () => {
   const line = await testLine();
-  const others = await Promise.all(range(3).map(() => proxied(line)));
-  const faults = others.map(({ proxy }, index) => unreliable(proxy, index + 11, 8));
+  const others = await Promise.all(range(3).map(() => proxied(line.root)));
+  const faults = others.map(({ zk: proxy }, index) => unreliable(proxy, index + 11, 8));
   let running = true;
   const sweepers = range(2).map(async () => {
     while (running) await sweepAhead(line, YEAR_MS);
   });
-  const lines = others.map(({ faulty }) => faulty);
+  const lines = others.map(({ line: faulty }) => faulty);
   await passRounds(lines, 'b', 6, 6).finally(() => {
     running = false;
     return Promise.all(sweepers);
@@ -56,7 +45,7 @@ test.each([
   ['closing', ({ ops }: { ops: { data?: Buffer }[] }) => ops.some(({ data }) => data?.includes('finished'))],
 ])('a lost reply or request while %s changes nothing', async (_, match) => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   for (const [index, lose] of [proxy.loseReply, proxy.loseRequest].entries()) {
     const lost = lose(match);
     const entering = enter(line, 'a');
@@ -72,7 +61,7 @@ test.each([
 
 test('a member may enter and leave before a slow one has seen the opening', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   const slow = enter(faulty, 'slow');
   await waiting(line, 1);
   proxy.silence();
@@ -139,7 +128,7 @@ test('a timeout says who arrived and who is missing, and the caller no longer co
 
 test('a member that withdraws while the round is being opened keeps it shut', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   const cancel = new AbortController();
   const withdrawn = failure(line.barrier('b', { parties: 2 }).enter({ member: 'a', signal: cancel.signal }));
   await waiting(line, 1);
@@ -165,7 +154,7 @@ test('a caller that is aborted before it has arrived does not open the round', a
 
 test('a caller that was told of its failure does not arrive once ZooKeeper is back', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   void failure(enter(line, 'a'));
   await waiting(line, 1);
   void proxy.loseRequest(writes('create', '/present/'), { thenDown: true });
@@ -181,7 +170,7 @@ test('a caller that was told of its failure does not arrive once ZooKeeper is ba
 
 test('a member whose withdrawal comes just after the opening is let in', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   let other: Round | undefined;
   proxy.onRequest(async (request) => {
     if (writes('delete', '/present/')(request)) other ??= await enter(line, 'b');
@@ -191,7 +180,7 @@ test('a member whose withdrawal comes just after the opening is let in', async (
 
 test('a member whose session expires while it waits enters again by itself', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const entering = enter(faulty, 'a');
   await waiting(line, 1);
   await proxy.expireSessions();
@@ -200,7 +189,7 @@ test('a member whose session expires while it waits enters again by itself', asy
 
 test('members that die inside break the round by name, and the next round is whole', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const [a, b, c, d] = await Promise.all([
     enter(line, 'a', 4),
     enter(line, 'b', 4),
@@ -221,7 +210,7 @@ test('members that die inside break the round by name, and the next round is who
 
 test('a member that was let in but expired before it heard breaks the round, and is told so', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const entering = failure(enter(faulty, 'a'));
   await waiting(line, 1);
   proxy.down();
@@ -234,26 +223,26 @@ test('a member that was let in but expired before it heard breaks the round, and
 
 test('a member that expires after it is done breaks nothing, and leaves no member unwatched', async () => {
   const line = await testLine();
-  const [second, third] = [await proxied(line), await proxied(line)];
+  const [second, third] = [await proxied(line.root), await proxied(line.root)];
   const entering = [];
-  for (const [index, one] of [line, second.faulty].entries()) {
+  for (const [index, one] of [line, second.line].entries()) {
     entering.push(enter(one, `m${index}`, 3));
     await waiting(line, index + 1);
   }
-  const [m0, m1] = (await Promise.all([...entering, enter(third.faulty, 'm2', 3)])) as [Round, Round];
+  const [m0, m1] = (await Promise.all([...entering, enter(third.line, 'm2', 3)])) as [Round, Round];
   const leaving = failure(m1.leave());
   await awaited(line, ['m0', 'm2']);
-  second.proxy.down();
-  await second.proxy.expireSessions();
-  await third.proxy.expireSessions();
+  second.zk.down();
+  await second.zk.expireSessions();
+  await third.zk.expireSessions();
   expect(await aborted(m0)).toMatchObject({ lost: ['m2'] });
-  second.proxy.up();
+  second.zk.up();
   expect(await leaving).toMatchObject({ lost: ['m2'] });
 });
 
 test('if the final leaver dies before it closes the round, another member is last', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const [a, b] = await Promise.all([enter(line, 'a'), enter(faulty, 'b')]);
   const first = a.leave();
   await awaited(line, ['b']);
@@ -306,7 +295,7 @@ test('a reset breaks the rounds that are open or gathering', async () => {
 
 test('the sweeper ends a round whose members all died, and later removes the barrier', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   await enter(faulty, 'a', 1);
   expect((await sweepAhead(line, YEAR_MS)).removedBarriers).toBe(0);
   await proxy.expireSessions();

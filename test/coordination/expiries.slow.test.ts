@@ -1,7 +1,7 @@
 import { expect, test } from 'vitest';
 import type { Line } from '../../lib/index.ts';
-import { testLine } from '../harness/line.ts';
-import { eventually, proxied, range, sweepAhead, unreliable, YEAR_MS } from './fixture.ts';
+import { proxied, testLine } from '../harness/line.ts';
+import { eventually, range, sweepAhead, unreliable, YEAR_MS } from './fixture.ts';
 
 const SEEDS = [1, 2, 3];
 const LONG = { timeout: 300_000 };
@@ -16,10 +16,10 @@ async function underFaults(
   step: (line: Line, caller: number, signal: AbortSignal) => Promise<void>,
 ) {
   const line = await testLine();
-  const others = await Promise.all(range(4).map(() => proxied(line)));
+  const others = await Promise.all(range(4).map(() => proxied(line.root)));
   const stop = new AbortController();
   let [requests, expiries] = [0, 0];
-  for (const [index, { proxy }] of others.entries()) {
+  for (const [index, { zk: proxy }] of others.entries()) {
     unreliable(proxy, seed * 10 + index, 15);
     proxy.onRequest(() => {
       if (++requests % (293 + seed) === 0 && !stop.signal.aborted) void proxy.expireSessions().then(() => expiries++);
@@ -29,7 +29,7 @@ async function underFaults(
     while (!enough()) await work();
     stop.abort('enough');
   };
-  const callers = [...others, ...others].map(({ faulty }, caller) =>
+  const callers = [...others, ...others].map(({ line: faulty }, caller) =>
     repeat(() =>
       step(faulty, caller, stop.signal).catch((error) => {
         if (error !== 'enough' && error.code !== 'TIMEOUT' && error.code !== 'BARRIER_BROKEN') throw error;

@@ -3,20 +3,9 @@ import { Coordination } from '../../lib/coordination/index.ts';
 import { LIMITS } from '../../lib/coordination/limits.ts';
 import { silent } from '../../lib/core/logger.ts';
 import { type FanInMessage, type FanInOptions, type Line, PermanentError } from '../../lib/index.ts';
-import { testLine } from '../harness/line.ts';
+import { proxied, testLine } from '../harness/line.ts';
 import { runTree } from './crowd.ts';
-import {
-  eventually,
-  failure,
-  peer,
-  proxied,
-  range,
-  sweepAhead,
-  unreliable,
-  writes,
-  YEAR_MS,
-  znodesOf,
-} from './fixture.ts';
+import { eventually, failure, peer, range, sweepAhead, unreliable, writes, YEAR_MS, znodesOf } from './fixture.ts';
 
 async function setUp(options: Partial<FanInOptions> = {}) {
   const line = await testLine();
@@ -122,7 +111,7 @@ test('a timeout fires once through two sweepers with no caller alive, and not be
 
 test('an arrival that beats the timeout to the write is in the message', async () => {
   const { line, fanIn } = await setUp({ parties: 1, timeoutMs: 60_000 });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   proxy.onRequest(async (request) => void (firing(request) && (await fanIn.arrive('a'))));
   expect((await sweepAhead(faulty, 61_000)).firedFanIns).toBe(0);
   expect(await sent(line)).toMatchObject([{ outcome: 'complete', arrivals: [{ member: 'a' }] }]);
@@ -130,7 +119,7 @@ test('an arrival that beats the timeout to the write is in the message', async (
 
 test('a timeout that is overtaken by an arrival that does not fill the fan-in still has it', async () => {
   const { line, fanIn } = await setUp({ timeoutMs: 60_000 });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   proxy.onRequest(async (request) => void (firing(request) && (await fanIn.arrive('a'))));
   expect((await sweepAhead(faulty, 61_000)).firedFanIns).toBe(1);
   expect(await sent(line)).toMatchObject([{ outcome: 'timeout', arrivals: [{ member: 'a' }] }]);
@@ -140,7 +129,7 @@ test.each(['pass', 'drop-reply'] as const)(
   'of arrivals that race for the last places, the first count (%s)',
   async (verdict) => {
     const { line, fanIn } = await setUp();
-    const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+    const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
     const remove = proxy.onRequest(async (request) => {
       if (!writes('check', '/state')(request)) return;
       remove();
@@ -156,12 +145,12 @@ test.each(['pass', 'drop-reply'] as const)(
 
 test('an arrival too many is late every time, also if its node was never taken away', async () => {
   const { line, fanIn } = await setUp({ parties: 1 });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
-  const rival = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
+  const rival = await proxied(line.root);
   // The rival's arrival is stored and its message is not, so the fan-in is full and has not fired.
-  const stalled = rival.proxy.loseRequest(firing, { thenDown: true });
+  const stalled = rival.zk.loseRequest(firing, { thenDown: true });
   proxy.onRequest(async (request) => {
-    if (writes('check', '/state')(request)) await Promise.race([failure(rival.faulty.fanIn('f').arrive('a')), stalled]);
+    if (writes('check', '/state')(request)) await Promise.race([failure(rival.line.fanIn('f').arrive('a')), stalled]);
     return writes('delete', '/fan-ins/')(request) && request.ops.length === 1 ? 'drop' : 'pass';
   });
   expect(await faulty.fanIn('f').arrive('b')).toEqual({ duplicate: false, late: true });
@@ -173,7 +162,7 @@ test('a timeout that comes while ZooKeeper is away fires when it is back, with n
   const line = await testLine();
   await line.createQueue('out');
   const logger = { ...silent, warn: vi.fn() };
-  const { faulty, proxy } = await proxied(line, { timeoutMs: 3000, logger });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { timeoutMs: 3000, logger });
   await faulty.createFanIn('f', { parties: 1, queue: 'out', timeoutMs: 1500 });
   proxy.down();
   await eventually(() => expect(logger.warn.mock.calls.flat()).toContainEqual(expect.objectContaining({ fanIn: 'f' })));
@@ -183,7 +172,7 @@ test('a timeout that comes while ZooKeeper is away fires when it is back, with n
 
 test('the sweep enqueues the message of a last caller that died', async () => {
   const { line } = await setUp({ parties: 1 });
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const lost = proxy.loseRequest(firing, { thenDown: true });
   const arriving = failure(faulty.fanIn('f').arrive('a'));
   await lost;
@@ -199,14 +188,14 @@ test('the sweep enqueues the message of a last caller that died', async () => {
 
 test('lost writes neither count a member twice nor enqueue twice', async () => {
   const { line } = await setUp({ parties: 20 });
-  const others = await Promise.all(range(2).map(() => proxied(line)));
-  const faults = others.map(({ proxy }, index) => {
+  const others = await Promise.all(range(2).map(() => proxied(line.root)));
+  const faults = others.map(({ zk: proxy }, index) => {
     void proxy.loseReply(firing);
     return unreliable(proxy, index + 21, 8);
   });
   let counted = 0;
   await Promise.all(
-    others.map(async ({ faulty }) => {
+    others.map(async ({ line: faulty }) => {
       for (const member of range(20)) if (!(await faulty.fanIn('f').arrive(`${member}`)).duplicate) counted++;
     }),
   );
@@ -217,7 +206,7 @@ test('lost writes neither count a member twice nor enqueue twice', async () => {
 
 test('a write that was read from a deleted fan-in does not land on a new one of its name', async () => {
   const { line, fanIn } = await setUp({ parties: 1 });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   const remove = proxy.onRequest(async (request) => {
     if (!writes('check', '/state')(request)) return;
     remove();
@@ -315,7 +304,7 @@ test('a blocked member that is retried with success arrives with its result', as
 test.each(BOTH_KINDS)('of two successes that race to replace a failure, one counts (%j)', async (kind) => {
   const { line, fanIn } = await setUp(kind);
   await fanIn.arrive('a', { failed: true });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   proxy.onRequest(async (request) => {
     if (writes('check', '/state')(request)) await fanIn.arrive('a', { result: 'first' });
   });
@@ -327,7 +316,7 @@ test.each(BOTH_KINDS)('of two successes that race to replace a failure, one coun
 test('a success that beats the message to the write is in the message', async () => {
   const { line, fanIn } = await setUp({ timeoutMs: 60_000 });
   await fanIn.arrive('a', { failed: true });
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   proxy.onRequest(async (request) => void (firing(request) && (await fanIn.arrive('a', { result: 1 }))));
   await sweepAhead(faulty, 61_000);
   expect(await sent(line)).toMatchObject([{ arrivals: [{ member: 'a', failed: false, result: 1 }] }]);
@@ -378,7 +367,7 @@ test('the sweep delivers a committed arrival whose caller died', async () => {
 
 test('a delivery that ZooKeeper does not answer resolves, and leaves the arrival to the sweep', async () => {
   const { line } = await setUp({ parties: 1 });
-  const { faulty, proxy } = await proxied(line, { timeoutMs: 2000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { timeoutMs: 2000 });
   const arrival = await prepare(faulty, 'a', { failed: true });
   await commit(line, arrival);
   proxy.down();

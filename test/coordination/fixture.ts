@@ -1,24 +1,15 @@
-import { onTestFinished, vi } from 'vitest';
+import { vi } from 'vitest';
 import { directoryOf, type Kind } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
 import { sweepCoordination } from '../../lib/maintenance/coordination.ts';
 import { NOTHING_SWEPT } from '../../lib/maintenance/sweep.ts';
 import { testLine } from '../harness/line.ts';
-import { type ProxiedRequest, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
+import type { ProxiedRequest, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
 
 export const YEAR_MS = 365 * 86_400_000;
 
 /** Another connection to the same root. */
 export const peer = (line: Line) => testLine({ root: line.root });
-
-/** A connection to the same root through a proxy of its own. */
-export async function proxied(line: Line, options: Parameters<typeof testLine>[0] = {}) {
-  const proxy = await zookeeperProxy();
-  onTestFinished(() => proxy.close());
-  const faulty = await testLine({ root: line.root, zookeeper: proxy.address, ...options });
-  onTestFinished(() => proxy.up());
-  return { faulty, proxy };
-}
 
 export const eventually = <T>(check: () => T | Promise<T>) => vi.waitFor(check, { timeout: 30_000, interval: 5 });
 

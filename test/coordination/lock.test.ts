@@ -6,13 +6,12 @@ import { CALLERS_PER_GENERATION, LockStore } from '../../lib/coordination/lock-s
 import { directoryOf } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
 import type { Op } from '../../lib/zookeeper/index.ts';
-import { testLine } from '../harness/line.ts';
+import { proxied, testLine } from '../harness/line.ts';
 import {
   eventually,
   failure,
   fillShard,
   peer,
-  proxied,
   range,
   sweepAhead,
   unreliable,
@@ -33,19 +32,21 @@ async function useOnce(line: Line, name = 'l') {
 
 test('waiters are served in the order of their arrival, and a release wakes one', async () => {
   const line = await testLine();
-  const others = await Promise.all(range(5).map(() => proxied(line)));
+  const others = await Promise.all(range(5).map(() => proxied(line.root)));
   const first = await line.lock('l').acquire();
   const turns = [];
-  for (const { faulty } of others) {
+  for (const { line: faulty } of others) {
     turns.push(faulty.lock('l').acquire());
     await waiters(line, turns.length);
   }
-  await eventually(() => expect(others.map(({ faulty }) => zookeeperOf(faulty).counters.watches)).not.toContain(0));
+  await eventually(() =>
+    expect(others.map(({ line: faulty }) => zookeeperOf(faulty).counters.watches)).not.toContain(0),
+  );
   // Replies come in order, so after this one the server has each watch.
-  await Promise.all(others.map(({ faulty }) => zookeeperOf(faulty).stat('/')));
+  await Promise.all(others.map(({ line: faulty }) => zookeeperOf(faulty).stat('/')));
   await first.release();
   await turns[0];
-  expect(others.map(({ proxy }) => proxy.counts.notifications)).toEqual([1, 0, 0, 0, 0]);
+  expect(others.map(({ zk: proxy }) => proxy.counts.notifications)).toEqual([1, 0, 0, 0, 0]);
   for (const [index, turn] of turns.entries()) {
     const held = await turn;
     expect(held.fencingToken).toBe(first.fencingToken + index + 1);
@@ -85,7 +86,7 @@ test.each([
   ['releasing', writes('delete', '/0/')],
 ])('a lost reply or request while %s keeps the order and leaves nothing behind', async (_, match) => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   for (const lose of [proxy.loseReply, proxy.loseRequest]) {
     const held = await line.lock('l').acquire();
     const lost = lose(match);
@@ -103,7 +104,7 @@ test.each([
 
 test('a holder that is cut off is told before the next one gets a higher token', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 1500 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 1500 });
   const held = await faulty.lock('l').acquire();
   proxy.down();
   const next = await line.lock('l').acquire();
@@ -116,7 +117,7 @@ test('a holder that is cut off is told before the next one gets a higher token',
 
 test('a waiter whose session expires joins again by itself', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const held = await line.lock('l').acquire();
   const turn = useOnce(faulty);
   await waiters(line, 1);
@@ -127,7 +128,7 @@ test('a waiter whose session expires joins again by itself', async () => {
 
 test('a release that ZooKeeper misses is made as soon as it is back', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { timeoutMs: 1500, sessionTimeoutMs: 60_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { timeoutMs: 1500, sessionTimeoutMs: 60_000 });
   const held = await faulty.lock('l').acquire();
   proxy.down();
   await expect(held.release()).rejects.toMatchObject({ code: 'UNAVAILABLE' });
@@ -176,7 +177,7 @@ test('the sweeper removes only a lock that has long been idle, and its tokens go
 
 test('a creation that was overtaken by a whole life of the lock does not reuse its tokens', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   const remove = proxy.onRequest(async (request) => {
     if (!writes('create', '/state')(request)) return;
     remove();
@@ -218,7 +219,7 @@ test('a lock that always has a waiter moves to a new parent, in order', async ()
 
 test('a release that overtakes the move to a new parent leaves the lock usable', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 30_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 30_000 });
   const held = await line.lock('l').acquire();
   const parent = await wearOut(line);
   proxy.onRequest((request) => (writes('set', parent)(request) ? held.release() : 'pass'));
@@ -257,15 +258,15 @@ test('locks are listed, and a listing goes on after a name', async () => {
 
 test('lost writes and two eager sweepers never make two holders or a repeated token', async () => {
   const line = await testLine();
-  const others = await Promise.all(range(3).map(() => proxied(line)));
-  const faults = others.map(({ proxy }, index) => unreliable(proxy, index + 1, 8));
+  const others = await Promise.all(range(3).map(() => proxied(line.root)));
+  const faults = others.map(({ zk: proxy }, index) => unreliable(proxy, index + 1, 8));
   const tokens: number[] = [];
   let [holders, running] = [0, true];
   const sweepers = range(2).map(async () => {
     while (running) await sweepAhead(line, YEAR_MS);
   });
   await Promise.all(
-    others.map(async ({ faulty }) => {
+    others.map(async ({ line: faulty }) => {
       for (const _ of range(12)) {
         const held = await faulty.lock('l').acquire();
         expect(++holders).toBe(1);

@@ -1,9 +1,9 @@
 import { expect, test } from 'vitest';
 import { LIMITS } from '../../lib/coordination/limits.ts';
 import type { FanInMessage, Line } from '../../lib/index.ts';
-import { testLine } from '../harness/line.ts';
+import { proxied, testLine, testRoot } from '../harness/line.ts';
 import { passRounds, runTree } from './crowd.ts';
-import { failure, peer, proxied, range, sweepAhead, YEAR_MS, zookeeperOf } from './fixture.ts';
+import { failure, peer, range, sweepAhead, YEAR_MS, zookeeperOf } from './fixture.ts';
 import { measureRounds } from './traffic.ts';
 
 const LONG = { timeout: 300_000 };
@@ -29,7 +29,7 @@ test.each([48, LIMITS.nameBytes])(
   '1,000 parties with names of %i bytes stay under half a frame',
   LONG,
   async (bytes) => {
-    const { faulty, proxy } = await proxied(await testLine(), PATIENT);
+    const { line: faulty, zk: proxy } = await proxied(testRoot(), PATIENT);
     const parties = names(bytes);
     await passRounds([faulty], 'b', parties, 1);
     const barrier = faulty.barrier('b', { parties });
@@ -43,7 +43,7 @@ test.each([48, LIMITS.nameBytes])(
 );
 
 test('1,000 results of the largest size reach one message, under half a frame at a time', LONG, async () => {
-  const { faulty, proxy } = await proxied(await testLine(), PATIENT);
+  const { line: faulty, zk: proxy } = await proxied(testRoot(), PATIENT);
   const out = await faulty.createQueue('out');
   const parties = names(LIMITS.nameBytes);
   const result = 'r'.repeat(LIMITS.resultBytes - 2);
@@ -66,7 +66,7 @@ test('a tree over 10,000 members, with every arrival sent twice, enqueues one fi
 
 test('a caller that gave up while ZooKeeper was away does not keep what it wins later', LONG, async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line, { sessionTimeoutMs: 60_000 });
+  const { line: faulty, zk: proxy } = await proxied(line.root, { sessionTimeoutMs: 60_000 });
   const held = await line.lock('l').acquire();
   const acquiring = failure(faulty.lock('l').acquire({ timeoutMs: 2000 }));
   const entering = failure(faulty.barrier('b', { parties: 2 }).enter({ member: 'a', timeoutMs: 2000 }));

@@ -1,22 +1,11 @@
 import { expect, test } from 'vitest';
 import { LIMITS } from '../../lib/coordination/limits.ts';
 import { NUMBERS_PER_COUNTER } from '../../lib/coordination/sequence.ts';
-import { testLine } from '../harness/line.ts';
-import {
-  failure,
-  fillShard,
-  peer,
-  proxied,
-  range,
-  sweepAhead,
-  unreliable,
-  writes,
-  YEAR_MS,
-  znodesOf,
-} from './fixture.ts';
+import { proxied, testLine, testRoot } from '../harness/line.ts';
+import { failure, fillShard, peer, range, sweepAhead, unreliable, writes, YEAR_MS, znodesOf } from './fixture.ts';
 
 test('concurrent calls share one write, and are numbered in call order from 1', async () => {
-  const { faulty, proxy } = await proxied(await testLine());
+  const { line: faulty, zk: proxy } = await proxied(testRoot());
   expect(await faulty.sequence('ids').next()).toBe(1);
   const before = proxy.counts.transactions;
   const numbers = await Promise.all(range(500).map(() => faulty.sequence('ids').next()));
@@ -26,7 +15,7 @@ test('concurrent calls share one write, and are numbered in call order from 1', 
 
 test('a call that begins after another returned gets a greater number, whatever is lost', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   const faults = unreliable(proxy, 7, 4);
   const seen: number[] = [];
   await Promise.all(
@@ -44,7 +33,7 @@ test('a call that begins after another returned gets a greater number, whatever 
 });
 
 test('the numbers of a write whose reply was lost are passed over', async () => {
-  const { faulty, proxy } = await proxied(await testLine());
+  const { line: faulty, zk: proxy } = await proxied(testRoot());
   await faulty.sequence('ids').next();
   void proxy.loseReply(writes('set', '/sequences/'));
   expect(await faulty.sequence('ids').next()).toBe(3);
@@ -75,7 +64,7 @@ test('a counter gives way to the next without a gap or a repeat, while two conne
 
 test('a counter that was closed by a caller that then died is replaced by the next caller', async () => {
   const line = await testLine();
-  const { faulty, proxy } = await proxied(line);
+  const { line: faulty, zk: proxy } = await proxied(line.root);
   await line.sequence('ids').next();
   const lost = proxy.loseReply(writes('delete', '-open'), { thenDown: true });
   const dying = failure(faulty.sequence('ids').next({ above: 100 }));
@@ -100,7 +89,7 @@ test('a name too many is refused', async () => {
 });
 
 test('calls fail while ZooKeeper is away, and work when it is back', async () => {
-  const { faulty, proxy } = await proxied(await testLine(), { timeoutMs: 1500 });
+  const { line: faulty, zk: proxy } = await proxied(testRoot(), { timeoutMs: 1500 });
   proxy.down();
   const outcomes = await Promise.allSettled(range(3).map(() => faulty.sequence('ids').next()));
   expect(outcomes).toMatchObject(range(3).map(() => ({ reason: { code: 'UNAVAILABLE' } })));

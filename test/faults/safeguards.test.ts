@@ -15,11 +15,11 @@ function beforeWrite(proxy: ZooKeeperProxy, ending: string, meanwhile: () => Pro
 }
 
 test('a claim that was decided on an old ledger is refused', async () => {
-  const { queue, proxied } = await testQueue();
+  const { queue, distant } = await testQueue();
   await fill(queue, ['a']);
-  const slow = await proxied();
+  const slow = await distant();
   let first = [];
-  beforeWrite(slow.zookeeper, '/ledger', async () => {
+  beforeWrite(slow.zk, '/ledger', async () => {
     first = await queue.lease();
   });
 
@@ -28,11 +28,11 @@ test('a claim that was decided on an old ledger is refused', async () => {
 });
 
 test('an append that reaches its bucket after the seal goes to the next one', async () => {
-  const { queue, stored, proxied } = await testQueue();
+  const { queue, stored, distant } = await testQueue();
   await fill(queue, ['a']);
   const log = stored.partitions[0].log(0);
-  const slow = await proxied();
-  beforeWrite(slow.zookeeper, '/e-', async () => {
+  const slow = await distant();
+  beforeWrite(slow.zk, '/e-', async () => {
     await log.seal((await log.tail({})).bucket, {});
     await fill(queue, ['b']);
   });
@@ -42,7 +42,7 @@ test('an append that reaches its bucket after the seal goes to the next one', as
 });
 
 test('a worker that is wrongly told that an owner has gone cannot take its lease', async () => {
-  const { queue, stored, proxied } = await testQueue();
+  const { queue, stored, distant } = await testQueue();
   const running = gate();
   const attempts = [];
   const handler = async ({ attempt }) => {
@@ -56,9 +56,9 @@ test('a worker that is wrongly told that an owner has gone cannot take its lease
   // The owner is missing from its first list of workers, as from that of a server that lags.
   const [{ id }] = await queue.workers();
   const hideOwner = (frame) => void frame.write('0'.repeat(id.length), frame.indexOf(id));
-  const rival = await proxied();
+  const rival = await distant();
   let lists = 0;
-  rival.zookeeper.onRequest(({ type, path }) => {
+  rival.zk.onRequest(({ type, path }) => {
     if (type !== 'children' || !path?.endsWith(stored.paths.workers)) return 'pass';
     return ++lists === 1 ? { reply: hideOwner } : 'pass';
   });

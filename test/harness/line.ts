@@ -1,6 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { onTestFinished, vi } from 'vitest';
 import { openConnection } from '../../lib/library/connect.ts';
+import { s3Proxy } from './s3-proxy.ts';
+import { zookeeperProxy } from './zookeeper-proxy.ts';
 
 /** With no shared parent, which a connection with a password would close to the rest if it came first. */
 export function testRoot() {
@@ -19,6 +21,18 @@ export async function testLine(options = {}) {
   const line = await openLine({ ...options, root });
   onTestFinished(() => line.close({ timeoutMs: 0 }));
   return Object.assign(line, { root });
+}
+
+/** A connection to a root through a proxy for each store. `through` opens another on the same proxies. */
+export async function proxied(root: string, options = {}) {
+  const [zk, s3] = await Promise.all([zookeeperProxy(), s3Proxy()]);
+  onTestFinished(() => Promise.all([zk.close(), s3.close()]));
+  const through = (more = {}) =>
+    testLine({ zookeeper: zk.address, s3: s3.client({ maxAttempts: 1 }), ...options, root, ...more });
+  const line = await through();
+  // This runs before the connection closes, which would otherwise wait for a proxy that is down.
+  onTestFinished(() => zk.up());
+  return { zk, s3, line, through };
 }
 
 /** Waits for a condition, and gives its value. */

@@ -1,9 +1,7 @@
 import { onTestFinished } from 'vitest';
 import { within } from '../../lib/core/deadline.ts';
 import { LIMITS } from '../../lib/core/limits.ts';
-import { testLine } from './line.ts';
-import { s3Proxy } from './s3-proxy.ts';
-import { zookeeperProxy } from './zookeeper-proxy.ts';
+import { proxied, testLine } from './line.ts';
 
 export const MINUTE = 60_000;
 export const HOUR = 60 * MINUTE;
@@ -27,13 +25,9 @@ export async function plain(settings = {}, options = {}) {
 }
 
 /** `queue` goes through both proxies, and `direct` is the same queue on a connection that does not. */
-export async function proxied(settings = {}, options = {}) {
-  const [zk, s3] = await Promise.all([zookeeperProxy(), s3Proxy()]);
-  onTestFinished(() => Promise.all([zk.close(), s3.close()]));
+export async function proxiedQueue(settings = {}, options = {}) {
   const { line: other, queue: direct } = await plain(settings, { root: options.root });
-  const through = (more = {}) =>
-    testLine({ root: other.root, zookeeper: zk.address, s3: s3.client({ maxAttempts: 1 }), ...options, ...more });
-  const line = await through();
+  const { zk, s3, line, through } = await proxied(other.root, options);
   /** Sets ZooKeeper's clock, as `line` sees it. */
   const travelTo = async (time) => {
     const { zookeeper } = line.stores;

@@ -3,7 +3,7 @@ import { expect, onTestFinished, test, vi } from 'vitest';
 import { RetryAfter } from '../../lib/index.ts';
 import { embeddedMetrics, sweepHandler } from '../../lib/lambda/sweep.ts';
 import { testLine } from '../harness/line.ts';
-import { HOUR, MINUTE, numbers, oneByOne, proxied } from '../harness/queue.ts';
+import { HOUR, MINUTE, numbers, oneByOne, proxiedQueue } from '../harness/queue.ts';
 import { IN_LAMBDA, lambdaContext, testRuntime } from '../push/runtime.ts';
 
 function printedMetrics() {
@@ -46,7 +46,7 @@ test('the age is that of the oldest message of any queue, in seconds', () => {
 });
 
 test('a queue in which every attempt has failed for five minutes is reported, though its retries are put aside', async () => {
-  const { line, queue, travelTo } = await proxied({ ordering: 'none' });
+  const { line, queue, travelTo } = await proxiedQueue({ ordering: 'none' });
   await oneByOne(queue, numbers(3));
   await queue.drain(() => sleep(5).then(() => Promise.reject(new RetryAfter(HOUR))));
   const printed = printedMetrics();

@@ -16,7 +16,7 @@ import {
   oneByOne,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
   znodes,
 } from '../harness/queue.ts';
 
@@ -58,7 +58,7 @@ test('a drained queue that retains nothing shrinks to a constant, and its dead l
 });
 
 test('finished messages can be replayed until retainMs has passed, and unfinished ones stay for ever', async () => {
-  const { line, queue, direct, travelTo } = await proxied({ bucketEntries: 10, retainMs: DAY });
+  const { line, queue, direct, travelTo } = await proxiedQueue({ bucketEntries: 10, retainMs: DAY });
   await oneByOne(direct, numbers(12));
   await drained(direct);
   await travelTo(Date.now() + HOUR);
@@ -85,7 +85,7 @@ test('a blocked message keeps its bucket and the later ones', async () => {
 });
 
 test('the segment of a producer that died before its commit goes with its bucket', async () => {
-  const { zk, line, queue, direct, other } = await proxied({ retainMs: 0 });
+  const { zk, line, queue, direct, other } = await proxiedQueue({ retainMs: 0 });
   const lost = zk.loseRequest(isAppend, { thenDown: true });
   const dying = queue.enqueue('orphan').catch(() => {});
   await lost;
@@ -100,7 +100,7 @@ test.each([
   ["a timer's segment", 'x', { delayMs: DAY }],
   ['a large body', large('x'), {}],
 ])('%s that lands after its producer has given up and a sweep has come is deleted', async (_, body, options) => {
-  const { s3, line, queue, other, travelTo } = await proxied();
+  const { s3, line, queue, other, travelTo } = await proxiedQueue();
   let land: () => Promise<number>;
   const stop = s3.onRequest((_, forward) => {
     stop();
@@ -118,7 +118,7 @@ test.each([
 
 test('writes that have failed leave their room to new ones', async () => {
   lowerLimits({ uploads: 2 });
-  const { s3, queue, other } = await proxied();
+  const { s3, queue, other } = await proxiedQueue();
   s3.fail(403);
   for (const _ of numbers(2)) expect(await codeOf(queue.enqueue('x', { delayMs: DAY }))).toBe('UNAUTHORIZED');
   await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
@@ -127,7 +127,7 @@ test('writes that have failed leave their room to new ones', async () => {
 });
 
 test('a segment whose bucket is sealed and deleted during its upload is written again', async () => {
-  const { zk, queue, direct, other } = await proxied({ retainMs: 0 });
+  const { zk, queue, direct, other } = await proxiedQueue({ retainMs: 0 });
   await queue.enqueue('first');
   const stop = zk.onRequest(async (request) => {
     if (!isAppend(request)) return;
@@ -229,7 +229,7 @@ test('sweepers that run at once cost no payload and leak nothing', async () => {
 });
 
 test('a sweep leaves the buckets that are sealed while it folds, so busy producers cannot hold it for ever', async () => {
-  const { line, s3, direct } = await proxied({ bucketEntries: 10 });
+  const { line, s3, direct } = await proxiedQueue({ bucketEntries: 10 });
   await oneByOne(direct, numbers(11));
   let indexes = 0;
   s3.onRequest(async ({ operation }) => {
@@ -240,7 +240,7 @@ test('a sweep leaves the buckets that are sealed while it folds, so busy produce
 });
 
 test('a sweep leaves the messages that come due while it moves others', async () => {
-  const { line, s3, direct } = await proxied();
+  const { line, s3, direct } = await proxiedQueue();
   const comeDue = async () => {
     await direct.enqueue('late', { delayMs: 50 });
     const due = Date.now() + 1000;

@@ -15,7 +15,7 @@ import {
   numbers,
   objectKeys,
   plain,
-  proxied,
+  proxiedQueue,
 } from '../harness/queue.ts';
 
 async function uploaded(queue, body) {
@@ -55,7 +55,7 @@ test('a body past the limit is TOO_LARGE, and a stream cannot be sent twice', as
 });
 
 test('a segment within inlineBytes never touches S3, delayed or not', async () => {
-  const { s3, queue } = await proxied({ inlineBytes: 1024 });
+  const { s3, queue } = await proxiedQueue({ inlineBytes: 1024 });
   await queue.enqueue('now');
   await queue.enqueue('later', { delayMs: DAY });
   expect(await drained(queue)).toEqual(['now']);
@@ -65,7 +65,7 @@ test('a segment within inlineBytes never touches S3, delayed or not', async () =
 });
 
 test('a producer that has not heard of a change of inlineBytes stores a readable message', async () => {
-  const { queue, direct } = await proxied({ inlineBytes: 1024 });
+  const { queue, direct } = await proxiedQueue({ inlineBytes: 1024 });
   await queue.enqueue('a');
   await direct.update({ inlineBytes: 0 });
   await queue.enqueue('b');
@@ -86,7 +86,7 @@ test('an upload becomes one message, and only once it has a body', async () => {
 });
 
 test('an upload that is never enqueued is deleted after a day and not before', async () => {
-  const { line, queue, travelTo } = await proxied();
+  const { line, queue, travelTo } = await proxiedQueue();
   const upload = await uploaded(queue, 'body');
   await travelTo(Date.now() + DAY - MINUTE);
   expect((await line.sweep()).deletedObjects).toBe(0);
@@ -98,7 +98,7 @@ test('an upload that is never enqueued is deleted after a day and not before', a
 
 test('uploads past the quota are OVERLOADED, also when they are asked for at once', async () => {
   lowerLimits({ uploads: 5 });
-  const { queue, travelTo } = await proxied();
+  const { queue, travelTo } = await proxiedQueue();
   const codes = await Promise.all(numbers(20).map(() => codeOf(queue.createUpload({ size: 1 }))));
   expect(codes.sort()).toEqual([...Array(15).fill('OVERLOADED'), ...Array(5).fill('no error')]);
   expect(await codeOf(queue.enqueue(large('x')))).toBe('OVERLOADED');
@@ -122,7 +122,7 @@ test.each([
 });
 
 test('a buffer too large to copy fails its call if it changes while it waits or uploads', async () => {
-  const { s3, queue, direct } = await proxied();
+  const { s3, queue, direct } = await proxiedQueue();
   const body = Buffer.alloc(5 * LIMITS.promptBodyBytes + 1, 'a');
   const waiting = codeOf(queue.enqueue(body));
   body.fill('b');

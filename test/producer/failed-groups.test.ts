@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { partitionOf } from '../../lib/storage/layout.ts';
 import { until } from '../harness/line.ts';
-import { batchOf, codeOf, drained, HOUR, large, numbers, proxied } from '../harness/queue.ts';
+import { batchOf, codeOf, drained, HOUR, large, numbers, proxiedQueue } from '../harness/queue.ts';
 
 const DENIED = { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
 
@@ -25,7 +25,7 @@ test.each([
   ['delayed message', (queue) => queue.enqueue('first', { delayMs: 1 })],
   ['message of a higher priority', (queue) => queue.enqueue('first', { priority: 1 })],
 ])('when S3 fails a %s, the calls that wait behind it fail too, and later ones do not', async (_, send) => {
-  const { s3, queue, direct } = await proxied();
+  const { s3, queue, direct } = await proxiedQueue();
   const held = holdNext(s3);
   const first = codeOf(send(queue));
   const { deny } = await held;
@@ -48,7 +48,7 @@ test.each([
   ['group', ['before', 'other']],
   ['none', ['before', 'other', 'same']],
 ])('in a %s queue a failure spares what came before it, and what need not follow it', async (ordering, stored) => {
-  const { s3, queue, direct } = await proxied({ ordering, partitions: 1 });
+  const { s3, queue, direct } = await proxiedQueue({ ordering, partitions: 1 });
   s3.fail(403, { match: /\/objects\// });
   await Promise.allSettled([
     queue.enqueue('before', { group: 'g' }),
@@ -64,7 +64,7 @@ test.each([
   ['zk', true],
   ['zk', false],
 ])('calls sent through an outage of %s keep their order when sent again (queue open: %s)', async (store, open) => {
-  const { through, direct, [store]: proxy } = await proxied();
+  const { through, direct, [store]: proxy } = await proxiedQueue();
   const line = await through();
   const queue = line.queue('q');
   if (open) await queue.enqueue('warm').then(() => drained(direct));
@@ -85,7 +85,7 @@ test.each([
 });
 
 test('a group that failed in a batch takes no call until the batch has been answered', async () => {
-  const { s3, queue, direct } = await proxied({ ordering: 'group', partitions: 2 });
+  const { s3, queue, direct } = await proxiedQueue({ ordering: 'group', partitions: 2 });
   const [failing, slow] = [0, 1].map((index) => numbers(20).find((group) => partitionOf(group, 2) === index));
   let finish;
   const finished = new Promise((resolve) => (finish = resolve));

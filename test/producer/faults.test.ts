@@ -2,12 +2,12 @@ import { expect, test } from 'vitest';
 import { DEFAULT_TIMEOUT_MS } from '../../lib/core/deadline.ts';
 import { LIMITS } from '../../lib/core/limits.ts';
 import { until } from '../harness/line.ts';
-import { batchOf, codeOf, drained, isAppend, large, numbers, oneByOne, proxied } from '../harness/queue.ts';
+import { batchOf, codeOf, drained, isAppend, large, numbers, oneByOne, proxiedQueue } from '../harness/queue.ts';
 
 const isVoid = ({ ops }) => ops.some(({ data }) => data?.toString() === 'void');
 
 test.each(['loseReply', 'loseRequest'])('an enqueue makes one message despite %s, with a key or not', async (lose) => {
-  const { zk, queue, direct } = await proxied();
+  const { zk, queue, direct } = await proxiedQueue();
   const results = [];
   for (const [body, idempotencyKey] of [['a'], ['b', 'key'], [large('c'), 'large']]) {
     const lost = zk[lose](isAppend, { times: 2 - Number(lose === 'loseReply') });
@@ -22,7 +22,7 @@ test.each(['loseReply', 'loseRequest'])('an enqueue makes one message despite %s
 test.each(['loseReply', 'loseRequest'])(
   'an enqueue makes one message when %s meets an expiry and a seal',
   async (lose) => {
-    const { zk, line, queue, direct } = await proxied({ bucketEntries: 10 });
+    const { zk, line, queue, direct } = await proxiedQueue({ bucketEntries: 10 });
     await queue.enqueue('first');
     const lost = zk[lose](isAppend, { thenDown: true });
     const enqueued = queue.enqueue('once', { idempotencyKey: 'key' });
@@ -38,7 +38,7 @@ test.each(['loseReply', 'loseRequest'])(
 );
 
 test('a request is not taken for applied when the reply to voiding it is lost too', async () => {
-  const { zk, queue, direct } = await proxied();
+  const { zk, queue, direct } = await proxiedQueue();
   const losses = [zk.loseRequest(isAppend), zk.loseReply(isVoid)];
   await queue.enqueue('a');
   await Promise.all(losses);
@@ -49,7 +49,7 @@ test('a request is not taken for applied when the reply to voiding it is lost to
 });
 
 test('a lost reply to any one write of a first, sealing or delayed enqueue changes nothing', async () => {
-  const { zk, queue, direct } = await proxied({ bucketEntries: 10 });
+  const { zk, queue, direct } = await proxiedQueue({ bucketEntries: 10 });
   const shapes = new Set();
   // Each kind of transaction loses its reply the first time that it is applied.
   const isNew = ({ ops }) => {
@@ -65,7 +65,7 @@ test('a lost reply to any one write of a first, sealing or delayed enqueue chang
 });
 
 test('a producer that gives up after its write was applied leaves a whole message', async () => {
-  const { zk, line, queue, direct, other } = await proxied();
+  const { zk, line, queue, direct, other } = await proxiedQueue();
   const lost = zk.loseReply(isAppend, { thenDown: true });
   const code = codeOf(queue.enqueue(large('x'), { idempotencyKey: 'key' }));
   await lost;
@@ -80,7 +80,7 @@ test('a producer that gives up after its write was applied leaves a whole messag
 test.each(['zk', 's3'])(
   'with %s down an enqueue is UNAVAILABLE at its deadline, and works afterwards',
   async (store) => {
-    const { through, direct, [store]: proxy } = await proxied();
+    const { through, direct, [store]: proxy } = await proxiedQueue();
     // A busy machine may miss so short a deadline even while the stores are up.
     const eventually = (call) => until(() => call().catch(() => false));
     const queue = (await eventually(() => through({ timeoutMs: 750 }))).queue('q');
@@ -106,7 +106,7 @@ test.each(['zk', 's3'])(
 );
 
 test('an S3 that has gone silent fails a large body at its deadline too', async () => {
-  const { s3, through } = await proxied();
+  const { s3, through } = await proxiedQueue();
   const queue = (await through({ timeoutMs: 1500 })).queue('q');
   s3.silence();
   // Left to a transfer's own patience, this would outlast the test.
@@ -115,7 +115,7 @@ test('an S3 that has gone silent fails a large body at its deadline too', async 
 });
 
 test('a batch that fails part-way says which messages are stored, and leaves no gap in a group', async () => {
-  const { s3, queue, direct } = await proxied({ ordering: 'group', partitions: 2 });
+  const { s3, queue, direct } = await proxiedQueue({ ordering: 'group', partitions: 2 });
   let puts = 0;
   s3.fail(403, {
     match: ({ operation, key }) => operation === 'PutObject' && key.split('/')[2] === '0' && ++puts === 2,

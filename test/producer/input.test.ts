@@ -3,7 +3,7 @@ import { expect, test } from 'vitest';
 import { connect } from '../../lib/index.ts';
 import { draftOf } from '../../lib/producer/draft.ts';
 import { testLine, testRoot } from '../harness/line.ts';
-import { DAY, drained, numbers, plain, proxied, znodes } from '../harness/queue.ts';
+import { DAY, drained, numbers, plain, proxiedQueue, znodes } from '../harness/queue.ts';
 
 const ODD = ['/', '..', 'a/../b', ' ', '\0', '\r\n', '\ufeff', '\uffff', '😀', 'constructor', 'toJSON', '%2F', '"\\'];
 
@@ -84,7 +84,7 @@ test('what the rules refuse gets INVALID_INPUT and the rule, and stores nothing'
 });
 
 test('a long batch with the longest keys, attributes and root stays far from the frame limit', async () => {
-  const { zk, queue, direct, other } = await proxied({ ordering: 'group' }, { root: testRoot().padEnd(200, 'r') });
+  const { zk, queue, direct, other } = await proxiedQueue({ ordering: 'group' }, { root: testRoot().padEnd(200, 'r') });
   // A control character takes six bytes in JSON.
   const heavy = { attributes: { ['\x01'.repeat(128)]: '\x01'.repeat(4096 - 128) }, contentType: '"'.repeat(255) };
   const batch = numbers(2200).map((body) => {

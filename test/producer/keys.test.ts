@@ -13,7 +13,7 @@ import {
   objectKeys,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
 } from '../harness/queue.ts';
 
 const keyed = (body, idempotencyKey, more = {}) => ({ body, idempotencyKey, ...more });
@@ -92,7 +92,7 @@ test('a sweep leaves a key that is within its window', async () => {
 });
 
 test('a window that another connection has lengthened holds at once', async () => {
-  const { queue, direct } = await proxied({ dedupeWindowMs: 1 });
+  const { queue, direct } = await proxiedQueue({ dedupeWindowMs: 1 });
   const { id } = await queue.enqueue('a', { idempotencyKey: 'key' });
   await direct.update({ dedupeWindowMs: HOUR });
   expect(await queue.enqueue('a', { idempotencyKey: 'key' })).toEqual({ id, duplicate: true });
@@ -100,7 +100,7 @@ test('a window that another connection has lengthened holds at once', async () =
 
 test('a full shard of keys refuses a new key, but neither a duplicate nor a neighbour', async () => {
   lowerLimits({ keysPerShard: 1 });
-  const { queue, direct } = await proxied();
+  const { queue, direct } = await proxiedQueue();
   const [first, second] = numbers(5000).filter((key) => keyName(key).startsWith('00/'));
   const { id } = await queue.enqueue('first', { idempotencyKey: first });
   const calls = [

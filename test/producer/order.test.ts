@@ -2,7 +2,17 @@ import { Readable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { until } from '../harness/line.ts';
-import { batchOf, codeOf, drained, isAppend, large, lowerLimits, numbers, plain, proxied } from '../harness/queue.ts';
+import {
+  batchOf,
+  codeOf,
+  drained,
+  isAppend,
+  large,
+  lowerLimits,
+  numbers,
+  plain,
+  proxiedQueue,
+} from '../harness/queue.ts';
 
 async function* gated(gate, text) {
   yield text;
@@ -15,7 +25,7 @@ function gate() {
 }
 
 test('calls that are not awaited keep their order and share segments, whatever the handle or body', async () => {
-  const { line, s3, direct } = await proxied();
+  const { line, s3, direct } = await proxiedQueue();
   const slow = gate();
   const calls = numbers(300).map((text, index) => {
     if (index === 5) return line.queue('q').enqueue(gated(slow, text));
@@ -93,7 +103,7 @@ test('a stream that fails or is aborted stores nothing, and those behind it go o
 });
 
 test('calls keep their order into a queue that was deleted and created again under a warm connection', async () => {
-  const { queue, other, direct } = await proxied();
+  const { queue, other, direct } = await proxiedQueue();
   await queue.enqueue('old', { idempotencyKey: 'key' });
   await other.deleteQueue('q');
   await other.createQueue('q');
@@ -114,7 +124,7 @@ test.each([
   ['a long batch', (queue) => queue.enqueueBatch([...batchOf(numbers(1500)), { body: large('h'), priority: 9 }])],
   ['two calls', (queue) => Promise.all([queue.enqueue(large('h'), { priority: 9 }), queue.enqueue('low')])],
 ])('a lower priority is not stored before a higher one: %s', async (_, send) => {
-  const { zk, s3, queue } = await proxied();
+  const { zk, s3, queue } = await proxiedQueue();
   const priorities = [];
   zk.onRequest((request) => {
     if (isAppend(request))
@@ -156,7 +166,7 @@ test('calls that wait behind a stream go by when each was due, a delay counting 
 });
 
 test('a message that is due at its call keeps its place, however far ZooKeeper is', async () => {
-  const { zk, through } = await proxied({ inlineBytes: 4096 });
+  const { zk, through } = await proxiedQueue({ inlineBytes: 4096 });
   // A distant ZooKeeper leaves its time in doubt by as much.
   zk.delay(40);
   const queue = (await through()).queue('q');

@@ -1,6 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
-import { batchOf, codeOf, drained, lowerLimits, numbers, plain, proxied } from '../harness/queue.ts';
+import { batchOf, codeOf, drained, lowerLimits, numbers, plain, proxiedQueue } from '../harness/queue.ts';
 
 const accepted = (count, of) => numbers(of).map((index) => (index < count ? 'no error' : 'OVERLOADED'));
 
@@ -36,7 +36,7 @@ test('attributes count towards the cap on bytes', async () => {
 
 test('a burst that goes on while room comes free leaves no gap, and is refused without waiting for S3', async () => {
   lowerLimits({ pendingMessages: 3 });
-  const { s3, queue, direct } = await proxied();
+  const { s3, queue, direct } = await proxiedQueue();
   const first = queue.enqueue('0');
   let finish;
   const finished = new Promise((resolve) => (finish = resolve));

@@ -12,7 +12,7 @@ import {
   oneByOne,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
   znodes,
 } from '../harness/queue.ts';
 
@@ -20,7 +20,7 @@ const BUCKET = /\/\d\d\/\d{6}$/;
 const bucketsOf = async (line) => (await pathsOf(line, BUCKET)).map((path) => path.slice(-20));
 
 test('order holds across midnight, and when the clock goes back', async () => {
-  const { line, queue, direct, travelTo } = await proxied({ bucketEntries: 10 });
+  const { line, queue, direct, travelTo } = await proxiedQueue({ bucketEntries: 10 });
   await travelTo(Date.parse('2099-12-31T23:50:00Z'));
   await oneByOne(queue, numbers(12));
   await travelTo(Date.parse('2100-01-01T00:00:01Z'));
@@ -37,7 +37,7 @@ test('order holds across midnight, and when the clock goes back', async () => {
 });
 
 test('order holds between producers that are told times days apart', async () => {
-  const { queue, direct, travelTo } = await proxied({ bucketEntries: 10 });
+  const { queue, direct, travelTo } = await proxiedQueue({ bucketEntries: 10 });
   for (const body of numbers(24)) {
     if (body % 8 === 1) await travelTo(Date.now() + (body - 6) * DAY);
     await (body % 2 ? queue : direct).enqueue(body);
@@ -73,7 +73,7 @@ test('producers that race through seals lose nothing, and each keeps its order',
 });
 
 test('messages sent one by one make no parent wide, and once folded cost a znode for each bucket', async () => {
-  const { line, queue, travelTo, direct } = await proxied({ bucketEntries: 20, inlineBytes: 1024 });
+  const { line, queue, travelTo, direct } = await proxiedQueue({ bucketEntries: 20, inlineBytes: 1024 });
   await travelTo(Math.ceil(Date.now() / HOUR) * HOUR + MINUTE);
   await oneByOne(queue, numbers(101));
   expect(Math.max(...(await znodes(line)).map(({ numChildren }) => numChildren))).toBe(20);
@@ -83,7 +83,7 @@ test('messages sent one by one make no parent wide, and once folded cost a znode
 });
 
 test.each([1, 7])('a reader whose bucket is folded just as it asks for entry %i misses nothing', async (entry) => {
-  const { zk, queue, direct, other } = await proxied({ bucketEntries: 10 });
+  const { zk, queue, direct, other } = await proxiedQueue({ bucketEntries: 10 });
   await oneByOne(direct, numbers(13));
   let folded = 0;
   const stop = zk.onRequest(async ({ path }) => {
@@ -107,7 +107,7 @@ test('a worker follows a log that is being appended to, sealed, folded and delet
 });
 
 test.each([2 ** 30 - 4, 2 ** 31 - 2])('order holds and fencing tokens rise when versions reach %i', async (version) => {
-  const { zk, line, queue, other } = await proxied({ bucketEntries: 10, inlineBytes: 1024 });
+  const { zk, line, queue, other } = await proxiedQueue({ bucketEntries: 10, inlineBytes: 1024 });
   await queue.enqueue('0');
   const busy = await pathsOf(other, /\/(ledger|head|summary)$/);
   const before = await Promise.all(busy.map((path) => other.stores.zookeeper.stat(path)));
@@ -126,7 +126,7 @@ test.each([2 ** 30 - 4, 2 ** 31 - 2])('order holds and fencing tokens rise when 
 });
 
 test('a lost index or segment fails its own messages, and the reader goes on behind them', async () => {
-  const { line, queue, direct, s3, travelTo } = await proxied({ ordering: 'none', bucketEntries: 10 });
+  const { line, queue, direct, s3, travelTo } = await proxiedQueue({ ordering: 'none', bucketEntries: 10 });
   await travelTo(Math.ceil(Date.now() / HOUR) * HOUR + MINUTE);
   await oneByOne(queue, numbers(13));
   await line.sweep();

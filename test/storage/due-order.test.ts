@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { PermanentError } from '../../lib/index.ts';
 import { until } from '../harness/line.ts';
-import { batchOf, drained, HOUR, isAppend, MINUTE, numbers, oneByOne, plain, proxied } from '../harness/queue.ts';
+import { batchOf, drained, HOUR, isAppend, MINUTE, numbers, oneByOne, plain, proxiedQueue } from '../harness/queue.ts';
 
 const at = (time) => ({ deliverAt: new Date(time) });
 
@@ -41,7 +41,7 @@ test('no message passes one that was due before it was sent, while the worker is
 });
 
 test('no message passes one that is due, whichever connection sent either, with no worker', async () => {
-  const { queue, direct, through } = await proxied();
+  const { queue, direct, through } = await proxiedQueue();
   await queue.enqueue('warm');
   await overdue(direct, 'a');
   await queue.enqueueBatch(batchOf(['b', 'c']));
@@ -71,7 +71,7 @@ test('a redriven, a replayed and a fan-in’s message go behind one that is due'
 });
 
 test.each([0, 20])('a move does not pass an earlier message that is stored during it, before %i more', async (more) => {
-  const { s3, line, queue, direct, travelTo } = await proxied();
+  const { s3, line, queue, direct, travelTo } = await proxiedQueue();
   const due = Date.now() + HOUR;
   await direct.enqueue('second', at(due));
   await travelTo(due + MINUTE);
@@ -85,7 +85,7 @@ test.each([0, 20])('a move does not pass an earlier message that is stored durin
 });
 
 test('an enqueue takes one transaction again once the overdue messages have moved', async () => {
-  const { zk, queue, direct } = await proxied();
+  const { zk, queue, direct } = await proxiedQueue();
   await direct.enqueue('far', { delayMs: HOUR });
   await overdue(direct, 'a');
   await oneByOne(queue, ['b', 'c']);
@@ -101,7 +101,7 @@ test('an enqueue takes one transaction again once the overdue messages have move
 });
 
 test.each([HOUR, 20])('a far producer gets through beside a stream of messages delayed by %i ms', async (delayMs) => {
-  const { zk, queue, direct } = await proxied({ inlineBytes: 1024 });
+  const { zk, queue, direct } = await proxiedQueue({ inlineBytes: 1024 });
   await queue.enqueue('warm');
   zk.delay(40);
   await besideDelayed(direct, delayMs, () => oneByOne(queue, numbers(4)));
@@ -109,7 +109,7 @@ test.each([HOUR, 20])('a far producer gets through beside a stream of messages d
 });
 
 test('a producer that cannot move what is overdue puts its messages behind it, and the next one moves them all', async () => {
-  const { s3, queue, direct } = await proxied();
+  const { s3, queue, direct } = await proxiedQueue();
   await overdue(direct, 'a');
   s3.fail(403, { match: 'GetObject' });
   await queue.enqueueBatch(batchOf(['b', 'c']));

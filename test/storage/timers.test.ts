@@ -15,14 +15,14 @@ import {
   oneByOne,
   pathsOf,
   plain,
-  proxied,
+  proxiedQueue,
 } from '../harness/queue.ts';
 
 const at = (time) => ({ deliverAt: new Date(time) });
 const isMove = ({ ops }) => ops.some(({ op, path }) => op === 'delete' && /\/\d{14}-/.test(path));
 
 test('a message for next year does not hold up one for now, and comes when it is due', async () => {
-  const { queue, travelTo } = await proxied();
+  const { queue, travelTo } = await proxiedQueue();
   const due = Date.now() + 365 * DAY;
   await queue.enqueue('next year', at(due));
   await queue.enqueue('now');
@@ -47,7 +47,7 @@ test('a waiting worker gets each delayed message, and never early', async () => 
 });
 
 test('delayed messages join by due time and then arrival, across segments, minutes and days', async () => {
-  const { line, queue, travelTo } = await proxied();
+  const { line, queue, travelTo } = await proxiedQueue();
   const start = Date.now() + HOUR;
   const offsets = [0, 1, MINUTE, 2 * HOUR, 2 * DAY];
   const messages = numbers(60).map((body) => ({ body, ...at(start + offsets[(body * 7) % 5]) }));
@@ -65,7 +65,7 @@ test('delayed messages join by due time and then arrival, across segments, minut
 });
 
 test('many timers that fall due at once keep their order under two movers and a lost reply', async () => {
-  const { zk, line, queue, direct, through, travelTo } = await proxied({ inlineBytes: 1024 });
+  const { zk, line, queue, direct, through, travelTo } = await proxiedQueue({ inlineBytes: 1024 });
   const due = Date.now() + HOUR;
   await oneByOne(direct, numbers(120), at(due));
   await direct.enqueueBatch(batchOf(numbers(2100, 120), at(due)));
@@ -78,7 +78,7 @@ test('many timers that fall due at once keep their order under two movers and a 
 });
 
 test('a mover that finds its segment gone, because another came first, adds nothing', async () => {
-  const { s3, line, queue, through, travelTo } = await proxied();
+  const { s3, line, queue, through, travelTo } = await proxiedQueue();
   await queue.enqueue('once', { delayMs: HOUR });
   await travelTo(Date.now() + 2 * HOUR);
   const rival = await through();
@@ -95,7 +95,7 @@ test('a mover that finds its segment gone, because another came first, adds noth
 });
 
 test('a large body outlives the bucket of a message that shared its timer', async () => {
-  const { line, queue, travelTo } = await proxied({ retainMs: 0 });
+  const { line, queue, travelTo } = await proxiedQueue({ retainMs: 0 });
   await queue.enqueueBatch([
     { body: large('b'), delayMs: 3 * HOUR },
     { body: large('a'), delayMs: HOUR },
@@ -110,7 +110,7 @@ test('a large body outlives the bucket of a message that shared its timer', asyn
 });
 
 test('the large bodies of a timer whose segment is lost go when its bucket does, and those of other timers stay', async () => {
-  const { line, queue, travelTo } = await proxied();
+  const { line, queue, travelTo } = await proxiedQueue();
   const { s3: payloads } = line.stores;
   await queue.enqueueBatch(batchOf([large('a'), large('b')], { delayMs: HOUR }));
   const doomed = await objectKeys(line);
@@ -146,7 +146,7 @@ test('connections that add timers at once are all counted', async () => {
 
 test('timers past the quota are OVERLOADED, and other messages still go in', async () => {
   lowerLimits({ timers: 2 });
-  const { queue, travelTo } = await proxied();
+  const { queue, travelTo } = await proxiedQueue();
   await oneByOne(queue, ['a', 'b'], { delayMs: HOUR });
   expect(await codeOf(queue.enqueue('refused', { delayMs: HOUR }))).toBe('OVERLOADED');
   await queue.enqueue('now');

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { client, create, proxied, set } from './fixtures.ts';
+import { client, create, proxiedClient, set } from './fixtures.ts';
 
 const auth = 'queue:s3cret:with colon';
 const unauthorized = { code: 'UNAUTHORIZED', message: expect.stringContaining('BUCKETLINE_ZOOKEEPER_AUTH') };
@@ -30,7 +30,7 @@ test('every node made with a password is closed to others, not only the root', a
 });
 
 test('calls that wait for a connection never overtake the password', async () => {
-  const { zk, proxy } = await proxied({ auth });
+  const { zk, proxy } = await proxiedClient({ auth });
   for (const fault of [proxy.cut, proxy.expireSessions, proxy.cut]) {
     await fault();
     const nodes = await Promise.all(Array.from({ length: 20 }, () => zk.get('/')));

@@ -2,7 +2,7 @@ import { expect, onTestFinished, test, vi } from 'vitest';
 import { within } from '../../lib/core/deadline.ts';
 import { ServerClock } from '../../lib/zookeeper/clock.ts';
 import type { Clock } from '../../lib/zookeeper/index.ts';
-import { client, proxied, set } from './fixtures.ts';
+import { client, proxiedClient, set } from './fixtures.ts';
 
 const DAY_MS = 86_400_000;
 
@@ -18,7 +18,7 @@ test('the clock works before there is a root', async () => {
 });
 
 test('concurrent callers share one write, which outlives the one that gives up', async () => {
-  const { zk, other, proxy } = await proxied();
+  const { zk, other, proxy } = await proxiedClient();
   proxy.silence();
   const impatient = zk.clock(within(20));
   const patient = Promise.all([zk.clock(), zk.clock(), zk.clock()]);
@@ -29,7 +29,7 @@ test('concurrent callers share one write, which outlives the one that gives up',
 });
 
 test("the clock follows ZooKeeper's time forwards from any commit, and does not follow it back", async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const clock = await zk.clock();
   for (const shiftMs of [3 * DAY_MS, -DAY_MS]) {
     proxy.shiftTime(shiftMs);
@@ -39,7 +39,7 @@ test("the clock follows ZooKeeper's time forwards from any commit, and does not 
 });
 
 test('a jump of the local clock costs a write, and does not move the answer', async () => {
-  const { zk, other } = await proxied();
+  const { zk, other } = await proxiedClient();
   const clock = await zk.clock();
   onTestFinished(() => void vi.useRealTimers());
   vi.setSystemTime(Date.now() + 5 * DAY_MS);

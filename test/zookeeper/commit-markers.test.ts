@@ -1,10 +1,10 @@
 import { expect, test } from 'vitest';
-import { codeOf, drained, isAppend, MINUTE, numbers, oneByOne, proxied, znodes } from '../harness/queue.ts';
+import { codeOf, drained, isAppend, MINUTE, numbers, oneByOne, proxiedQueue, znodes } from '../harness/queue.ts';
 
 const receiptsOf = async (line) => (await znodes(line, '/receipts')).filter(({ path }) => path.split('/').length === 4);
 
 test('a writer needs one receipt however much it writes, and old ones go without a sweeper', async () => {
-  const { line, queue, travelTo } = await proxied({ inlineBytes: 1024 });
+  const { line, queue, travelTo } = await proxiedQueue({ inlineBytes: 1024 });
   const slot = Math.ceil(Date.now() / (5 * MINUTE)) * 5 * MINUTE;
   for (const start of [slot, slot + 20 * MINUTE]) {
     await travelTo(start + MINUTE);
@@ -17,7 +17,7 @@ test('a writer needs one receipt however much it writes, and old ones go without
 });
 
 test('a write whose receipt has expired before it could be read has an unknown outcome, and is not repeated', async () => {
-  const { zk, queue, direct, other } = await proxied();
+  const { zk, queue, direct, other } = await proxiedQueue();
   const lost = zk.loseReply(isAppend, { thenDown: true });
   const code = codeOf(queue.enqueue('once'));
   await lost;
@@ -29,7 +29,7 @@ test('a write whose receipt has expired before it could be read has an unknown o
 });
 
 test('a write that was given up cannot land after a later one', async () => {
-  const { zk, line, other } = await proxied();
+  const { zk, line, other } = await proxiedQueue();
   const { markers } = line.stores;
   const givingUp = new AbortController();
   const lost = zk.loseRequest(({ ops }) => ops.some(({ path }) => path.endsWith('/late')), { thenDown: true });
@@ -43,7 +43,7 @@ test('a write that was given up cannot land after a later one', async () => {
 });
 
 test('a burst of writes spreads its receipts, and full shards are OVERLOADED', async () => {
-  const { line, travelTo } = await proxied();
+  const { line, travelTo } = await proxiedQueue();
   await travelTo(Math.ceil(Date.now() / (5 * MINUTE)) * 5 * MINUTE + MINUTE);
   const { markers, zookeeper } = line.stores;
   await Promise.all(numbers(250).map(() => markers.commit([])));

@@ -18,7 +18,7 @@ export function client(options: Partial<ZooKeeperOptions> = {}) {
 }
 
 /** `zk` goes through `proxy`; `other` shares its root and goes straight to the server. The root exists. */
-export async function proxied(options: Partial<ZooKeeperOptions> = {}) {
+export async function proxiedClient(options: Partial<ZooKeeperOptions> = {}) {
   const proxy = await zookeeperProxy();
   onTestFinished(() => proxy.close());
   const other = client({ auth: options.auth });

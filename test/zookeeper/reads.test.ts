@@ -2,7 +2,7 @@ import { getEventListeners } from 'node:events';
 import { expect, test } from 'vitest';
 import { within } from '../../lib/core/deadline.ts';
 import { decodeRecord } from '../../lib/core/record.ts';
-import { block, client, create, ephemeral, proxied, set, until } from './fixtures.ts';
+import { block, client, create, ephemeral, proxiedClient, set, until } from './fixtures.ts';
 
 test('a missing node reads as undefined', async () => {
   const zk = client();
@@ -14,7 +14,7 @@ test('a missing node reads as undefined', async () => {
 });
 
 test('a stat holds plain numbers, and names the session that owns the node', async () => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   const before = Date.now();
   await zk.commit([ephemeral('/a'), set('/a', 'abc')]);
   const [root, node] = await Promise.all([zk.stat('/'), zk.get('/a')]);
@@ -29,7 +29,7 @@ test('a stat holds plain numbers, and names the session that owns the node', asy
 });
 
 test('childrenCreated is the next sequence suffix, whatever was deleted or refused', async () => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   await zk.commit([create('/a'), create('/b'), create('/c'), { op: 'delete', path: '/a' }]);
   await zk.commit([create('/d'), create('/b')]);
   expect(await zk.stat('/')).toMatchObject({ childrenCreated: 3, numChildren: 2 });
@@ -39,14 +39,14 @@ test('childrenCreated is the next sequence suffix, whatever was deleted or refus
 });
 
 test('children are sorted', async () => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   const names = Array.from({ length: 200 }, (_, index) => `n-${1000 + index}`);
   await zk.commit(names.toReversed().map((name) => create(`/${name}`)));
   expect(await zk.children('/')).toEqual(names);
 });
 
 test('thousands of pipelined reads each get their own answer, and share one abort listener', async () => {
-  const { other: zk } = await proxied();
+  const { other: zk } = await proxiedClient();
   await zk.commit([create('/0', 'even'), create('/1', 'odd')]);
   const { signal } = new AbortController();
   const reads = Array.from({ length: 5_000 }, (_, index) => zk.get(`/${index % 2}`, { signal }));
@@ -62,7 +62,7 @@ test.each([
   ['the session has moved', { error: -118 }],
   ['the error code is one that nobody knows', { error: -999 }],
 ] as const)('a read is retried on a new connection of the same session when %s', async (_, fate) => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   await zk.commit([create('/a', 'value')]);
   const session = await zk.session();
   const remove = proxy.onRequest(() => {
@@ -75,13 +75,13 @@ test.each([
 });
 
 test('a used-up quota is OVERLOADED', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   proxy.onRequest(() => ({ reply: () => ({ error: -125 }) }));
   await expect(zk.commit([create('/a')])).rejects.toMatchObject({ code: 'OVERLOADED' });
 });
 
 test('with the server down a read fails at its deadline, naming the server and the cause, and works later', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   proxy.down();
   await until(() =>
     expect(zk.get('/', within(30))).rejects.toMatchObject({
@@ -95,7 +95,7 @@ test('with the server down a read fails at its deadline, naming the server and t
 });
 
 test('a read from a silent server ends at its deadline, or with the reason of its signal', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   proxy.silence();
   const controller = new AbortController();
   const aborted = zk.get('/', { signal: controller.signal, endsAt: Number.POSITIVE_INFINITY });
@@ -106,7 +106,7 @@ test('a read from a silent server ends at its deadline, or with the reason of it
 });
 
 test('a reply that arrives while the event loop is blocked beats the deadline', async () => {
-  const { other: zk } = await proxied();
+  const { other: zk } = await proxiedClient();
   await zk.get('/');
   const read = zk.get('/', within(100));
   await new Promise(process.nextTick);
@@ -115,7 +115,7 @@ test('a reply that arrives while the event loop is blocked beats the deadline', 
 });
 
 test('ensure makes the root, its parents and the path, when raced, repeated or cut short', async () => {
-  const { other, proxy } = await proxied();
+  const { other, proxy } = await proxiedClient();
   const root = `${other.root}/x/y`;
   const clients = [client({ root, servers: proxy.address }), client({ root, servers: proxy.address })] as const;
   const lost = proxy.loseReply(undefined, { times: 2 });
@@ -128,7 +128,7 @@ test('ensure makes the root, its parents and the path, when raced, repeated or c
 });
 
 test('remove deletes a tree that no one frame could, when raced, repeated or cut short', async () => {
-  const { zk, other, proxy } = await proxied();
+  const { zk, other, proxy } = await proxiedClient();
   await Promise.all([zk.ensure('/tree/deep/er/still'), zk.ensure('/tree/wide'), zk.ensure('/kept')]);
   for (const part of ['a', 'b', 'c']) {
     const long = `/tree/deep/${part.repeat(2_000)}`;

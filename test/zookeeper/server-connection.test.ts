@@ -3,7 +3,7 @@ import { expect, test } from 'vitest';
 import { parseConfig, type ServerAddress } from '../../lib/zookeeper/config.ts';
 import { frameSplitter } from '../../lib/zookeeper/protocol.ts';
 import { ServerConnection } from '../../lib/zookeeper/server-connection.ts';
-import { create, proxied } from './fixtures.ts';
+import { create, proxiedClient } from './fixtures.ts';
 
 test('frames come out whole, wherever the stream is cut', () => {
   const sizes = fc.array(fc.integer({ min: 1, max: 40 }), { minLength: 1 });
@@ -29,7 +29,7 @@ test('the answer of a web server is refused, not waited on', () => {
 });
 
 test('request numbers wrap round at 2^31', async () => {
-  const { proxy } = await proxied();
+  const { proxy } = await proxiedClient();
   const config = parseConfig({ servers: proxy.address, root: '/unused' });
   const server = config.servers[0] as ServerAddress;
   const connection = new ServerConnection(config, { server, credentials: undefined, zxid: 0n, timeoutMs: 10_000 });
@@ -47,7 +47,7 @@ test('request numbers wrap round at 2^31', async () => {
 });
 
 test('a session never uses a request number again on its next connection', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const xids: number[] = [];
   proxy.onRequest(({ xid }) => void xids.push(xid));
   void proxy.loseReply();

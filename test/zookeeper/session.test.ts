@@ -4,14 +4,14 @@ import { promisify } from 'node:util';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { within } from '../../lib/core/deadline.ts';
 import { sharedServer, zookeeperProxy } from '../harness/zookeeper-proxy.ts';
-import { block, client, create, ephemeral, proxied, until } from './fixtures.ts';
+import { block, client, create, ephemeral, proxiedClient, until } from './fixtures.ts';
 
 test('a session has the timeout that the server granted', async () => {
   expect((await client({ sessionTimeoutMs: 3_600_000 }).session()).timeoutMs).toBe(60_000);
 });
 
 test('a session and its ephemeral nodes outlive a cut connection', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const session = await zk.session();
   await zk.commit([ephemeral('/a')], { session });
   proxy.cut();
@@ -21,7 +21,7 @@ test('a session and its ephemeral nodes outlive a cut connection', async () => {
 });
 
 test('an expired session aborts its signal and refuses its writes, and other calls get a new one', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const session = await zk.session();
   await zk.commit([ephemeral('/a')]);
   await Promise.all([once(session.signal, 'abort'), proxy.expireSessions()]);
@@ -33,7 +33,7 @@ test('an expired session aborts its signal and refuses its writes, and other cal
 });
 
 test('cut off from the server, a session is given up before anyone can see its nodes go', async () => {
-  const { zk, other, proxy } = await proxied({ sessionTimeoutMs: 1_500 });
+  const { zk, other, proxy } = await proxiedClient({ sessionTimeoutMs: 1_500 });
   const session = await zk.session();
   await zk.commit([ephemeral('/a')]);
   proxy.down();
@@ -46,7 +46,7 @@ test('cut off from the server, a session is given up before anyone can see its n
 });
 
 test('an idle session lives on past its timeout, and a blocked event loop costs it no connection', async () => {
-  const { zk, other, proxy } = await proxied({ sessionTimeoutMs: 3_000 });
+  const { zk, other, proxy } = await proxiedClient({ sessionTimeoutMs: 3_000 });
   const session = await zk.session();
   const start = performance.now();
   const read = zk.get('/');
@@ -93,7 +93,7 @@ test('after a freeze longer than the session, the very first call works, on a ne
 });
 
 test('a freeze that only the wall clock shows costs the session, whose nodes then go early', async () => {
-  const { zk, other } = await proxied({ sessionTimeoutMs: 60_000 });
+  const { zk, other } = await proxiedClient({ sessionTimeoutMs: 60_000 });
   const session = await zk.session();
   await zk.commit([ephemeral('/a')]);
   onTestFinished(() => void vi.useRealTimers());
@@ -106,7 +106,7 @@ test('a freeze that only the wall clock shows costs the session, whose nodes the
 });
 
 test.each(['connected', 'just cut off'])('close, when %s, removes ephemeral nodes at once', async (state) => {
-  const { zk, other, proxy } = await proxied();
+  const { zk, other, proxy } = await proxiedClient();
   const session = await zk.session();
   await zk.commit([ephemeral('/a')]);
   if (state !== 'connected') proxy.cut();
@@ -117,7 +117,7 @@ test.each(['connected', 'just cut off'])('close, when %s, removes ephemeral node
 });
 
 test('close ends every pending call and watch, however silent the server, and later calls fail', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const onChange = vi.fn();
   await zk.get('/', { watch: zk.watch(onChange) });
   proxy.silence();

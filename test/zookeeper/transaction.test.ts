@@ -1,10 +1,10 @@
 import { expect, test } from 'vitest';
 import { within } from '../../lib/core/deadline.ts';
 import { MAX_TRANSACTION_BYTES, type Op } from '../../lib/zookeeper/index.ts';
-import { client, create, ephemeral, proxied, set, until } from './fixtures.ts';
+import { client, create, ephemeral, proxiedClient, set, until } from './fixtures.ts';
 
 test('a commit gives a result for each op, with paths relative to the root', async () => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   const commit = await zk.commit([
     create('/é', 'one'),
     set('/é', 'two'),
@@ -28,7 +28,7 @@ test('a commit gives a result for each op, with paths relative to the root', asy
 });
 
 test.each(['set', 'check', 'delete'] as const)('version 0 in a %s means version 0, not any version', async (op) => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   await zk.commit([create('/a'), set('/a', 'changed', 0)]);
   expect(await zk.commit([{ op, path: '/a', version: 0 }])).toMatchObject({ reason: 'bad-version' });
   expect(await zk.commit([{ op, path: '/a' }])).toMatchObject({ outcome: 'committed' });
@@ -40,7 +40,7 @@ test.each<[string, Op]>([
   ['bad-version', set('/a', '', 7)],
   ['not-empty', { op: 'delete', path: '/a' }],
 ])('a refusal for %s names its op and changes nothing', async (reason, op) => {
-  const { zk } = await proxied();
+  const { zk } = await proxiedClient();
   await zk.ensure('/a/b');
   const commit = await zk.commit([create('/before'), op, create('/after')]);
   expect(commit).toEqual({ outcome: 'refused', op, index: 1, reason });
@@ -55,14 +55,14 @@ test.each<[string, unknown[]]>([
   ['a path that the server forbids', [create('/a\0')]],
   ['a child of an ephemeral node', [ephemeral('/a'), create('/a/b')]],
 ])('%s is invalid input, and costs no connection', async (_, ops) => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   await expect(zk.commit(ops as Op[])).rejects.toMatchObject({ code: 'INVALID_INPUT' });
   expect(await zk.children('/')).toEqual([]);
   expect(proxy.counts.connections).toBe(1);
 });
 
 test.each([undefined, 'zoë:secret'])('bytesOf is exact, with auth %s', async (auth) => {
-  const { zk, proxy } = await proxied({ auth });
+  const { zk, proxy } = await proxiedClient({ auth });
   const ops: Op[] = [create('/é', 'data'), set('/é', 'more'), { op: 'check', path: '/' }, { op: 'delete', path: '/é' }];
   const sizes: number[] = [];
   proxy.onRequest(({ bytes }) => void sizes.push(bytes));
@@ -71,7 +71,7 @@ test.each([undefined, 'zoë:secret'])('bytesOf is exact, with auth %s', async (a
 });
 
 test('the largest transaction commits, and one byte more is refused unsent', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const room = MAX_TRANSACTION_BYTES - zk.bytesOf(create('/a'));
   await expect(zk.commit([create('/a', 'x'.repeat(room + 1))])).rejects.toMatchObject({ code: 'TOO_LARGE' });
   await expect(zk.get(`/${'x'.repeat(2 ** 20)}`)).rejects.toMatchObject({ code: 'TOO_LARGE' });
@@ -81,7 +81,7 @@ test('the largest transaction commits, and one byte more is refused unsent', asy
 });
 
 test('a transaction whose reply is lost is unknown, and is not sent again', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const lost = proxy.loseReply(({ ops }) => ops[0]?.sequential === true);
   expect(await zk.commit([{ op: 'create', path: '/e-', sequential: true }])).toEqual({ outcome: 'unknown' });
   await lost;
@@ -89,14 +89,14 @@ test('a transaction whose reply is lost is unknown, and is not sent again', asyn
 });
 
 test('a transaction that is lost on its way is unknown, and is not sent again', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   void proxy.loseRequest();
   expect(await zk.commit([create('/a')])).toEqual({ outcome: 'unknown' });
   expect(await zk.children('/', { fresh: true })).toEqual([]);
 });
 
 test('once sent, a transaction is unknown when its deadline passes or its signal is aborted', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   const controller = new AbortController();
   proxy.silence();
   const commits = [zk.commit([create('/a')], within(50)), zk.commit([create('/b')], { signal: controller.signal })];
@@ -107,7 +107,7 @@ test('once sent, a transaction is unknown when its deadline passes or its signal
 });
 
 test('a transaction that fails while waiting for a connection is never sent later', async () => {
-  const { zk, proxy } = await proxied();
+  const { zk, proxy } = await proxiedClient();
   void proxy.loseRequest(undefined, { thenDown: true });
   await zk.commit([create('/lost')]);
 
@@ -123,7 +123,7 @@ test('a transaction that fails while waiting for a connection is never sent late
 });
 
 test('calls keep their order, both before and after there is a connection', async () => {
-  const { other } = await proxied();
+  const { other } = await proxiedClient();
   const zk = client({ root: other.root });
   const append = () => zk.commit([{ op: 'create', path: '/e-', sequential: true }]);
   const connected = zk.session();
@@ -136,7 +136,7 @@ test('calls keep their order, both before and after there is a connection', asyn
 });
 
 test('a session is refused more ephemeral paths than a server can clean up, until some are deleted', async () => {
-  const { zk, other } = await proxied();
+  const { zk, other } = await proxiedClient();
   const paths = Array.from({ length: 14 }, (_, index) => `/${index}-${'x'.repeat(60_000)}`);
   const last = [ephemeral(paths.pop() as string)];
   for (const path of paths) await zk.commit([ephemeral(path)]);

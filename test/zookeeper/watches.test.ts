@@ -1,9 +1,9 @@
 import { expect, test, vi } from 'vitest';
 import { fourLetterWord } from '../harness/zookeeper-proxy.ts';
-import { create, proxied, set, until } from './fixtures.ts';
+import { create, proxiedClient, set, until } from './fixtures.ts';
 
 async function watching() {
-  const stores = await proxied();
+  const stores = await proxiedClient();
   const onChange = vi.fn();
   // A notification comes ahead of the reply to any later read.
   const calls = () => stores.zk.stat('/').then(() => onChange.mock.calls.length);

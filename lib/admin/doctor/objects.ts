@@ -21,7 +21,7 @@ const QUEUES_AT_ONCE = 8;
 const RECORDS_PER_READ = 500;
 const KEYS_NAMED = 3;
 /** Reading ZooKeeper's clock is a write, and nothing here needs the time. */
-const LOCAL_CLOCK = { earliest: Date.now, latest: Date.now, timeOf: Number };
+const LOCAL_CLOCK = { earliest: Date.now, latest: Date.now, timeOf: Number, dateOf: (time: number) => new Date(time) };
 
 export type OnProgress = (messages: number, queuesDone: number, queues: number) => void;
 
