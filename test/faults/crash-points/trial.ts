@@ -45,7 +45,7 @@ export interface Operation {
 const EMPTY_QUEUE_ZNODES = new RegExp(
   `^/(${[
     '',
-    'clock|swept|receipts|queues(/q)?|fan-ins(/\\d+)?',
+    'clock(/latest|/corrections)?|swept|receipts|queues(/q)?|fan-ins(/\\d+)?',
     'data(/\\w+(/(history|workers|keys|objects|dead(/\\w{1,2})?|partitions))?)?',
     'data/\\w+/partitions/\\d+(/(ledger|failures|idle|log(/\\d(/head)?)?|timers(/\\d(/summary)?)?))?',
   ].join('|')})$`,
