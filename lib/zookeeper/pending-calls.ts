@@ -52,7 +52,6 @@ export class PendingCalls {
         events.sessionLost();
       },
     });
-    this.#check();
   }
 
   /**
@@ -117,7 +116,8 @@ export class PendingCalls {
     const { endsAt, signal } = call;
     this.#all.add(call);
     this.#keepProcessAlive();
-    if (endsAt < this.#checkAt) this.#scheduleCheck(endsAt);
+    const checkAt = Math.min(endsAt, this.#awakeAt + MAX_CHECK_MS);
+    if (checkAt < this.#checkAt) this.#scheduleCheck(checkAt);
     if (!signal || this.#bySignal.get(signal)?.calls.add(call)) return;
     const calls = new Set([call]);
     const listener = onAbort(signal, () => {
