@@ -11,6 +11,7 @@ import type { Cuts, Link } from './link-proxies.ts';
 
 const IDS = [1, 2, 3];
 const QUORUM_WITHIN_MS = 90_000;
+const STUCK_AFTER_MS = 5000;
 /**
  * A server that rejoins takes the leader's whole snapshot. When ZooKeeper 3.8.0 sends only the difference, an election
  * can stall, and a server can be left with other data than the rest.
@@ -74,20 +75,34 @@ export async function startEnsemble(directory: string) {
     servers.set(id, await startZooKeeper({ ...options, jvmOptions: JVM_OPTIONS, config: { ...config, ...own } }));
   }
 
-  async function modeOf(id: number) {
+  async function statusOf(id: number) {
     const status = await fourLetterWord('srvr', addressOf(id)).catch(() => '');
-    return /Mode: (\w+)/.exec(status)?.[1];
+    const field = (name: string) => new RegExp(`${name}: (\\w+)`).exec(status)?.[1];
+    return { mode: field('Mode'), zxid: field('Zxid'), busy: Number(field('Outstanding')) > 0 };
+  }
+
+  /** ZooKeeper 3.8.0 can stop committing for good, after both followers have rejoined a leader that had writes open. */
+  async function isStuck(leader: number): Promise<boolean> {
+    const first = await statusOf(leader);
+    for (const deadline = performance.now() + STUCK_AFTER_MS; performance.now() < deadline; await sleep(100)) {
+      const { zxid, busy } = await statusOf(leader);
+      if (!busy || zxid !== first.zxid) return false;
+    }
+    return true;
   }
 
   const ensemble = {
     addresses: IDS.map(addressOf),
-    /** Waits until all three serve, and gives their ids with the leader's first. */
+    /** Waits until all three serve, and gives their ids with the leader's first. It restarts a leader that is stuck. */
     async whole(): Promise<[number, number, number]> {
       for (const deadline = performance.now() + QUORUM_WITHIN_MS; performance.now() < deadline; await sleep(100)) {
-        const modes = await Promise.all(IDS.map(modeOf));
+        const modes = (await Promise.all(IDS.map(statusOf))).map(({ mode }) => mode);
         const having = (mode: string) => IDS.filter((_, index) => modes[index] === mode);
-        const ids = [...having('leader'), ...having('follower')];
-        if (ids.length === 3 && having('leader').length === 1) return ids as [number, number, number];
+        const ids = [...having('leader'), ...having('follower')] as [number, number, number];
+        if (ids.length < 3 || having('leader').length !== 1) continue;
+        if (!(await isStuck(ids[0]))) return ids;
+        await ensemble.kill([ids[0]]);
+        await start(ids[0]);
       }
       throw new Error(`The ensemble in ${directory} did not come together.`);
     },

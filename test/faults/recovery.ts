@@ -60,12 +60,12 @@ export async function testRecovery(cluster: Cluster, ensemble: Ensemble): Promis
     await target?.start();
   }
 
-  async function freezeEnsemble(): Promise<void> {
+  async function restartEnsemble(): Promise<void> {
     const servers = await ensemble.whole();
     await cluster.withFault({ kind: 'outage' }, async () => {
-      ensemble.signal(servers, 'SIGSTOP');
-      await sleep(1.5 * SESSION_TIMEOUT_MS);
-      ensemble.signal(servers, 'SIGCONT');
+      await ensemble.kill(servers);
+      await sleep(SESSION_TIMEOUT_MS);
+      await ensemble.start(servers);
       await ensemble.whole();
     });
   }
@@ -74,7 +74,7 @@ export async function testRecovery(cluster: Cluster, ensemble: Ensemble): Promis
   let passed = false;
   for (let tries = 0; tries < TRIES && !passed && !found('idle slot') && !cluster.stopped(); tries++) {
     await withJobs(LONG_JOBS, '', async (jobs) => {
-      for (const fault of [killBusiestWorker, freezeEnsemble]) {
+      for (const fault of [killBusiestWorker, restartEnsemble]) {
         if (!(await allRunning(jobs))) return;
         await fault();
       }

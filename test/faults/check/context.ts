@@ -80,7 +80,7 @@ export class Context {
       if (event.kind === 'outage') this.#outageEndedAt = event.t;
       if (event.kind === 'expire-session') this.#unawareUntil.set(event.process, event.t + this.sessionTimeoutMs);
     }
-    if (event.e === 'repaired' || event.e === 'stall' || event.e === 'gone') this.#disturbedAt = this.now;
+    if (['repaired', 'stall', 'gone', 'faults-ended'].includes(event.e)) this.#disturbedAt = this.now;
   }
 
   /** Gives a number that is higher at each call, to say what came before what. */
