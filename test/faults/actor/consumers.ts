@@ -59,8 +59,8 @@ export function worker(actor: Actor): void {
     startSingleWorker(actor, name, OPERATED_CONCURRENCY, async () => {
       if (actor.draining.aborted) return;
       // Now and then it ignores its signal, and runs on long after its timeout.
-      const overruns = 'handlerTimeoutMs' in settings && random.chance(0.06);
-      await sleep(overruns ? 3 * settings.handlerTimeoutMs : random.between(5, 60));
+      const overruns = 'handlerTimeoutMs' in settings && random.chance(0.05);
+      await sleep(overruns ? 6 * settings.handlerTimeoutMs : random.between(5, 60));
     });
   }
   probe(actor);

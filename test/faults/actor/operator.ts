@@ -1,7 +1,16 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { MessageView, Queue } from '../../../lib/index.ts';
 import { machineTime, type Operation, READ_ACTIONS, RECREATED } from '../history.ts';
-import { JOBS, OPERATED_QUEUES, operatedGroups, PURGED_QUEUES, QUEUES, type QueueName, STUCK } from '../plan.ts';
+import {
+  CALL_TIMEOUT_MS,
+  JOBS,
+  OPERATED_QUEUES,
+  operatedGroups,
+  PURGED_QUEUES,
+  QUEUES,
+  type QueueName,
+  STUCK,
+} from '../plan.ts';
 import { shuffledForever } from '../random.ts';
 import { type Actor, newCall, operate, referenceTo, repeat, repeatUntilDrain, tolerate } from './actor.ts';
 
@@ -65,8 +74,10 @@ function interventions(actor: Actor, name: QueueName): (() => Promise<unknown>)[
     operate(actor, { queue: name, action }, make);
   const purge = async () => PURGED_QUEUES.includes(name) && call('purge', () => queue.purge());
   const pause = async () => {
+    const began = machineTime();
     await call('pause', () => queue.pause());
-    await sleep(random.between(200, 900));
+    // Some message should be sent meanwhile, and on a slow machine they are further apart.
+    await sleep(random.between(200, 900) + Math.min(machineTime() - began, CALL_TIMEOUT_MS));
     if (random.chance(0.3)) await purge();
     await call('resume', () => queue.resume());
   };
