@@ -12,8 +12,8 @@ import { BULK_QUEUES, type Layout } from './plan.ts';
 
 const MINUTES = Number(process.env.BUCKETLINE_TEST_STEADY_MINUTES ?? 20);
 const SAMPLES = 80;
-/** A receipt lives for 15 minutes, in one of three slots. A fourth may be seen just before the oldest is removed. */
-const RECEIPT_SLOTS = 4;
+/** A commit marker lives for 15 minutes, in one of three slots. A fourth may be seen just before the oldest is removed. */
+const MARKER_SLOTS = 4;
 
 // Fan-ins are left out, since each is kept for a day.
 const LAYOUT: Layout = {
@@ -69,8 +69,8 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
     }
     const shards = await zookeeper.children('/receipts');
     const stats = await Promise.all(shards.map((shard) => zookeeper.stat(`/receipts/${shard}`)));
-    const receipts = stats.reduce((sum, stat) => sum + 1 + (stat?.numChildren ?? 0), 0);
-    expect(new Set(shards.map((shard) => shard.split('-')[0])).size).toBeLessThanOrEqual(RECEIPT_SLOTS);
+    const markers = stats.reduce((sum, stat) => sum + 1 + (stat?.numChildren ?? 0), 0);
+    expect(new Set(shards.map((shard) => shard.split('-')[0])).size).toBeLessThanOrEqual(MARKER_SLOTS);
     const report = await fourLetterWord('mntr', server.address);
     const counted = (name) => Number(new RegExp(`^zk_${name}\\t(\\d+)`, 'm').exec(report)[1]);
     let objects = 0;
@@ -79,7 +79,7 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
       for await (const page of paginateListObjectsV2({ client: cluster.s3 }, listing))
         objects += page.Contents?.length ?? 0;
     }
-    return { ...gauges, watches: counted('watch_count'), znodes: counted('znode_count') - receipts, objects, receipts };
+    return { ...gauges, watches: counted('watch_count'), znodes: counted('znode_count') - markers, objects, markers };
   }
 
   const samples = [];
@@ -98,7 +98,7 @@ test(`in ${MINUTES} minutes of steady load, heap, sockets, watches, znodes and o
   );
   console.log(cluster.checker.counts);
   expect(cluster.verdict().join('\n\n')).toBe('');
-  for (const [name, [, second, , last]] of quarters.filter(([name]) => name !== 'receipts')) {
+  for (const [name, [, second, , last]] of quarters.filter(([name]) => name !== 'markers')) {
     expect.soft(last, name).toBeLessThanOrEqual(second * (1 + ALLOWED.share) + ALLOWED[name.split(' ')[0]]);
   }
 });

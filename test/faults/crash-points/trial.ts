@@ -130,7 +130,7 @@ async function expectNoLeak(line: Line, ids: string[] | undefined) {
   const paths = (await znodes(line, '/')).map(({ path }) => path).filter((path) => !EMPTY_QUEUE_ZNODES.test(path));
   const open = paths.filter((path) => path.endsWith('/open'));
   const ofOpenBucket = (path: string) => open.some((one) => one.startsWith(`${path}/`) || path.startsWith(one));
-  // The receipts of the last sweeps themselves are still in use.
+  // The commit markers of the last sweeps themselves are still in use.
   const slot = Math.floor((Date.now() + 3 * DAY) / (5 * MINUTE));
   const inUse = (path: string) => path.startsWith('/receipts/') && Number.parseInt(path.slice(10), 10) > slot;
   expect(
