@@ -11,6 +11,8 @@ export interface Pending {
   messages: number;
   bytes: number;
   /** Once a call is refused, so are all others until nothing is pending. A later one could otherwise leave a gap. */
+  full?: boolean;
+  /** The calls that are refused in one turn of the event loop share this, so that a great many take little memory. */
   refusal?: Promise<never>;
 }
 
@@ -57,13 +59,16 @@ export class Batcher {
     return this.#refusal() ?? this.#add({ batch }, signal);
   }
 
-  /** Refused calls share one rejected promise, so that a great many of them take little memory. */
+  /** It rejects in a later turn of the event loop, so that a caller who retries at once cannot block the loop. */
   #refusal(): Promise<never> | undefined {
     const pending = this.#pending;
-    if (pending.messages >= HTTP_LIMITS.clientMessages || pending.bytes >= HTTP_LIMITS.clientBytes) {
+    pending.full ||= pending.messages >= HTTP_LIMITS.clientMessages || pending.bytes >= HTTP_LIMITS.clientBytes;
+    if (!pending.full) return pending.refusal;
+    pending.refusal ??= pause(0).then(() => {
+      pending.refusal = undefined;
       const message = 'The client holds too many unanswered enqueues. Await them, and then send this one again.';
-      pending.refusal ??= Promise.reject(new BucketlineError('OVERLOADED', message));
-    }
+      throw new BucketlineError('OVERLOADED', message);
+    });
     return pending.refusal;
   }
 
@@ -178,7 +183,7 @@ export class Batcher {
     call.outcome = outcome;
     this.#pending.messages -= call.count;
     this.#pending.bytes -= call.bytes;
-    if (this.#pending.messages === 0) this.#pending.refusal = undefined;
+    if (this.#pending.messages === 0) this.#pending.full = false;
     call.wake?.();
     this.#first()?.wake?.();
   }

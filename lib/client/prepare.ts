@@ -2,6 +2,7 @@ import { inBatch, requireBodySize } from '../core/enqueue-errors.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { parseInstant } from '../core/instant.ts';
 import { LIMITS } from '../core/limits.ts';
+import { guard, isStream, markAsRead } from '../core/streams.ts';
 import { invalid, refuseUnknown } from './errors.ts';
 import { toJson } from './transport.ts';
 import type { BatchMessage, Body, MessageOptions } from './types.ts';
@@ -27,11 +28,10 @@ const BINARY = 'application/octet-stream';
 export async function prepare({ body, ...given }: BatchMessage, holder: Holder): Promise<Prepared> {
   const text = JSON.stringify(checkOptions(given));
   holder.hold(1, text.length);
-  const isStream = typeof body === 'object' && body !== null && Symbol.asyncIterator in body;
-  const [blob, contentType] = isStream ? [await readStream(body, holder), BINARY] : encodeBody(body);
+  const [blob, contentType] = isStream(body) ? [await readStream(body, holder), BINARY] : encodeBody(body);
   requireBodySize(blob.size);
   // The caller's own Blob is not copied and may be a file, so it counts for no more than a part that is read at once.
-  if (!isStream) holder.hold(0, blob === body ? Math.min(blob.size, LIMITS.sharedBodyBytes) : blob.size);
+  if (!isStream(body)) holder.hold(0, blob === body ? Math.min(blob.size, LIMITS.sharedBodyBytes) : blob.size);
   const options = { idempotencyKey: crypto.randomUUID(), contentType, ...JSON.parse(text) };
   return { blob, options, ownKey: given.idempotencyKey === undefined };
 }
@@ -58,14 +58,19 @@ function encodeBody(body: Body): [blob: Blob, contentType: string] {
   return [new Blob([text]), 'application/json'];
 }
 
-async function readStream(stream: object, holder: Holder): Promise<Blob> {
+async function readStream(stream: AsyncIterable<unknown>, holder: Holder): Promise<Blob> {
+  markAsRead(stream);
+  guard(stream);
   const chunks: Blob[] = [];
-  for await (const chunk of stream as AsyncIterable<unknown>) {
+  let size = 0;
+  for await (const chunk of stream) {
     if (typeof chunk !== 'string' && !(chunk instanceof ArrayBuffer) && !ArrayBuffer.isView(chunk)) {
       throw invalid(`A body's stream must give bytes or strings, not ${typeof chunk}.`);
     }
     const [blob] = encodeBody(chunk);
     chunks.push(blob);
+    size += blob.size;
+    requireBodySize(size);
     holder.hold(0, blob.size);
     await holder.waitForRoom();
   }

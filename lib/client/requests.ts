@@ -34,7 +34,11 @@ export async function sendOne(endpoint: Endpoint, [message]: Prepared[], signal?
 }
 
 /** Sends as many requests as the limits need, one after another, so that order holds and a failure leaves no gap. */
-export async function sendBatch(endpoint: Endpoint, messages: Prepared[], signal?: AbortSignal): Promise<Enqueued[]> {
+export async function sendBatch(endpoint: Endpoint, batch: Prepared[], signal?: AbortSignal): Promise<Enqueued[]> {
+  // A lower priority must not be stored before a higher one of the batch, wherever that stands in it.
+  const priorityAt = (index: number): number => batch[index]?.options.priority ?? 0;
+  const order = [...batch.keys()].sort((a, b) => priorityAt(b) - priorityAt(a));
+  const messages = order.map((index) => batch[index] as Prepared);
   const stored: Enqueued[] = [];
   while (stored.length < messages.length) {
     const request = firstRequestOf(messages.slice(stored.length, stored.length + MESSAGES_PER_REQUEST));
@@ -50,10 +54,19 @@ export async function sendBatch(endpoint: Endpoint, messages: Prepared[], signal
       stored.push(...(await send(endpoint, request, { signal, onFailure })));
     } catch (error) {
       const known = [...stored, ...tried];
-      throw known.some(mayBeStored) ? failedPartWay(known, messages.length, causeOf(error, stored.length)) : error;
+      const someStored = known.some(mayBeStored);
+      if (error instanceof ResponseError) renumber(error, order.slice(stored.length), someStored);
+      throw someStored ? failedPartWay(unsorted(known, order), causeOf(error)) : error;
     }
   }
-  return stored;
+  return unsorted(stored, order) as Enqueued[];
+}
+
+/** Puts each outcome at the index of its message in the batch. Those of the messages that were not sent are missing. */
+function unsorted(outcomes: BatchOutcome[], order: number[]): (BatchOutcome | undefined)[] {
+  const results = new Array<BatchOutcome | undefined>(order.length);
+  for (const [place, index] of order.entries()) results[index] = outcomes[place];
+  return results;
 }
 
 /** Gives the first messages that fit in one request, and always at least one. */
@@ -135,26 +148,30 @@ function isInDoubt(outcome: BatchOutcome): boolean {
   return 'error' in outcome && hasCode(outcome.error, 'OUTCOME_UNKNOWN');
 }
 
-/** Gives the error that ended a batch. The server counts within one request, so its numbers are moved on by `start`. */
-function causeOf(error: unknown, start: number): BucketlineError {
+/** The server names a message by its place in one request, whose messages have `indexes` in the whole batch. */
+function renumber(error: ResponseError, indexes: number[], someStored: boolean): void {
+  const start = someStored ? 'The rest were refused' : 'Nothing was stored,';
+  error.message = error.message.replace(
+    /^Nothing was stored, because of the message at index (\d+)/,
+    (_, index) => `${start} because of the message at index ${indexes[Number(index)]}`,
+  );
+}
+
+/** Gives the error that ended a batch, without the server's count of what one request stored. */
+function causeOf(error: unknown): BucketlineError {
   if (!(error instanceof BucketlineError)) {
     return new BucketlineError('UNAVAILABLE', 'The call was aborted.', { cause: error });
   }
-  const text = error.message
-    .replace(/^\d+ of \d+ messages were stored\. /, '')
-    .replace(
-      /^Nothing was stored, because of the message at index (\d+)/,
-      (_, index) => `The rest were refused because of the message at index ${start + Number(index)}`,
-    );
+  const text = error.message.replace(/^\d+ of \d+ messages were stored\. /, '');
   return text === error.message ? error : new BucketlineError(error.code, text, { cause: error });
 }
 
 /** As in the library, the code is `OUTCOME_UNKNOWN` if any message is in doubt. */
-function failedPartWay(known: BatchOutcome[], total: number, cause: BucketlineError): BatchError {
+function failedPartWay(known: (BatchOutcome | undefined)[], cause: BucketlineError): BatchError {
   const unsent = {
     error: new BucketlineError('UNAVAILABLE', 'It was not sent, because the batch had failed by then.'),
   };
-  const results = Array.from({ length: total }, (_, index) => known[index] ?? unsent);
-  const code = known.some(isInDoubt) ? 'OUTCOME_UNKNOWN' : cause.code;
+  const results = known.map((outcome) => outcome ?? unsent);
+  const code = results.some(isInDoubt) ? 'OUTCOME_UNKNOWN' : cause.code;
   return new BatchError(results, code === cause.code ? cause : new BucketlineError(code, cause.message, { cause }));
 }

@@ -29,6 +29,8 @@ export const LIMITS = {
   pendingCalls: 20_000,
   pendingMessages: 100_000,
   pendingBytes: 128 * MIB,
+  /** Of a connection: the streams, and the bodies above `promptBodyBytes`, that upload at once. */
+  streamedUploads: 16,
   segmentBytes: 2 * MIB,
   segmentMessages: 1000,
   /** Of a partition: the groups that are running, retrying or blocked. */

@@ -12,8 +12,10 @@ import type { Settings } from '../core/settings.ts';
 import type { Body, Enqueued } from '../core/types.ts';
 import { partitionsOf } from '../ledger/partition.ts';
 import { Admission } from '../producer/admission.ts';
+import { Bodies } from '../producer/body.ts';
 import { type Draft, draftOf } from '../producer/draft.ts';
 import { Producer } from '../producer/producer.ts';
+import { UploadSlots } from '../producer/upload-slots.ts';
 import { DeadLetters } from '../storage/dead-letters.ts';
 import { Objects } from '../storage/objects.ts';
 import { QueueMetadata } from '../storage/queue-metadata.ts';
@@ -40,6 +42,7 @@ export class QueueRegistry {
   readonly #stores: Stores;
   readonly #arrivals: Arrivals;
   readonly #admission: Admission;
+  readonly #uploadSlots: UploadSlots;
   readonly #cache = new SegmentCache();
   readonly #openings = new Map<string, Opening>();
   #calls = 0;
@@ -50,6 +53,7 @@ export class QueueRegistry {
     this.#stores = stores;
     this.#arrivals = arrivals;
     this.#admission = new Admission(stores.timeoutMs);
+    this.#uploadSlots = new UploadSlots(stores);
   }
 
   partsOf(queue: QueueMetadata): QueueParts {
@@ -57,7 +61,8 @@ export class QueueRegistry {
     const deadLetters = new DeadLetters(queue, objects);
     const partitions = partitionsOf(queue, objects, this.#cache);
     const endings = new Endings(queue, objects, deadLetters, this.#arrivals);
-    return { queue, objects, deadLetters, partitions, endings, producer: new Producer(queue, partitions, objects) };
+    const producer = new Producer(queue, partitions, new Bodies(queue, objects, this.#uploadSlots));
+    return { queue, objects, deadLetters, partitions, endings, producer };
   }
 
   /** Calls start in their order. One that finds its queue deleted runs again on the queue that now has the name. */

@@ -4,28 +4,26 @@ import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { LIMITS } from '../core/limits.ts';
 import { Notifier } from '../core/notifier.ts';
 import type { BatchOutcome } from '../core/types.ts';
-import type { Objects } from '../storage/objects.ts';
 import type { PartitionLogs } from '../storage/partition-logs.ts';
 import { notFound, type QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodedBytes } from '../storage/segment.ts';
 import { MAX_TRANSACTION_BYTES } from '../zookeeper/index.ts';
-import { type Content, contentOf, isSmall, type StreamProgress } from './body.ts';
+import { type Bodies, type Content, isSmall } from './body.ts';
 import { behind, type Outgoing, SegmentCommit } from './commit.ts';
 import { type Draft, dueOf } from './draft.ts';
+import type { StreamProgress } from './upload-slots.ts';
 
 /** What the entry and the counters may need of a transaction. The rest is for keys and intents. */
 const RESERVED_BYTES = 200_000;
 const KEY_BYTES = 170;
-/** Each large body on its way holds buffers and an intent, so only the first few of the waiting ones go at once. */
+/** Each large body on its way holds an intent, so only the first few of the waiting ones go at once. */
 const UPLOADS_AHEAD = 16;
 const CHECK_EVERY_MS = 100;
 /** A time that is this far behind an earlier one shows that ZooKeeper's clock was set back. */
 const CLOCK_STEP_MS = 1000;
 
 /** A message as it is handed to a batcher. */
-export interface Pending extends Pick<Outgoing, 'draft' | 'chain'> {
-  /** What it keeps its order with: its group, or in a `strict` queue the whole queue. A `none` queue has nothing. */
-  group: string | undefined;
+export interface Pending extends Pick<Outgoing, 'draft' | 'group' | 'chain'> {
   settle(outcome: BatchOutcome, storeFailed: boolean): void;
 }
 
@@ -50,7 +48,7 @@ type Ready = Waiting & Outgoing;
 export class Batcher {
   readonly #queue: QueueMetadata;
   readonly #partition: PartitionLogs;
-  readonly #objects: Objects;
+  readonly #bodies: Bodies;
   readonly #opsPerCommit: number;
   /** The messages of each priority in use, in the order of their calls. The highest priority is first. */
   readonly #byPriority: { priority: number; waiting: Waiting[]; lastSentAt: number }[] = [];
@@ -64,11 +62,11 @@ export class Batcher {
   #checkedAt = 0;
   #lastStamp = 0;
 
-  constructor(partition: PartitionLogs, objects: Objects) {
+  constructor(partition: PartitionLogs, bodies: Bodies) {
     const { stores, paths } = partition.queue;
     this.#queue = partition.queue;
     this.#partition = partition;
-    this.#objects = objects;
+    this.#bodies = bodies;
     const opBytes = stores.zookeeper.bytesOf({ op: 'create', path: paths.keys }) + KEY_BYTES;
     this.#opsPerCommit = Math.floor((MAX_TRANSACTION_BYTES - RESERVED_BYTES) / opBytes);
   }
@@ -85,7 +83,7 @@ export class Batcher {
     const since = performance.now();
     const message: Waiting = { draft, group, chain, settle, sequence, since, sentAt: 0, state: 'waiting' };
     list.waiting.push(message);
-    if (!isSmall(draft.source) && this.#large.add(message).size <= UPLOADS_AHEAD) this.#prepare(message);
+    if (!isSmall(draft) && this.#large.add(message).size <= UPLOADS_AHEAD) this.#prepare(message);
     if (this.#flushing) this.#changed.notify();
     else void this.#flush();
   }
@@ -119,7 +117,7 @@ export class Batcher {
   /** Makes a small body ready, or starts the upload of a large one. */
   #prepare(message: Waiting): void {
     if (message.state !== 'waiting' || this.#hasFailed(message) || message.content) return;
-    const content = contentOf(this.#queue, this.#objects, message.draft, message);
+    const content = this.#bodies.contentOf(message.draft, message);
     if (content instanceof Promise) void this.#upload(message, content);
     else message.content = content;
   }
@@ -135,13 +133,19 @@ export class Batcher {
       if (!hasCode(error, 'UNAVAILABLE')) this.#progressAt = performance.now();
     }
     if (message.state === 'uploading') message.state = 'waiting';
-    else this.#abandonBody(message);
+    else this.#bodies.abandon(message.draft, message.content);
     this.#changed.notify();
   }
 
   /** Time spent behind messages that were stored does not count, or no long batch could meet its deadline. */
   #deadline({ since }: Waiting): number {
     return Math.max(since, this.#progressAt) + this.#queue.stores.timeoutMs;
+  }
+
+  /** Time for which the event loop was blocked does not count either. That is costly to ask, and so is asked last. */
+  #isLate(message: Waiting, now: number): boolean {
+    const deadline = this.#deadline(message);
+    return now > deadline && now > this.#queue.stores.zookeeper.afterStalls(deadline);
   }
 
   /** Gives the messages to store next, for each list. They stay in their lists until they are answered. */
@@ -156,11 +160,7 @@ export class Batcher {
       let [bytes, ops, firstDue] = [0, 0, Infinity];
       const left = waiting.find((next) => {
         if (next.sequence > firstLeft || taken.length === LIMITS.segmentMessages) return true;
-        if (
-          next.state === 'waiting' &&
-          !this.#hasFailed(next) &&
-          now > this.#queue.stores.zookeeper.afterStalls(this.#deadline(next))
-        ) {
+        if (next.state === 'waiting' && this.#isLate(next, now) && !this.#hasFailed(next)) {
           late ??= notStored('those before it could not be.');
           this.#fail(next, late, true);
         }
@@ -207,7 +207,7 @@ export class Batcher {
         this.#progressAt = performance.now();
         commit.messages.forEach((message, index) => {
           const outcome = outcomes[index] as BatchOutcome;
-          if ('error' in outcome) this.#fail(message, outcome.error, false);
+          if ('error' in outcome) this.#fail(message, outcome.error, hasCode(outcome.error, 'OVERLOADED'));
           else this.#answer(message, outcome);
         });
       });
@@ -310,7 +310,8 @@ export class Batcher {
         }
         if (!message.failure) return true;
         this.#answer(message, { error: message.failure });
-        this.#abandonBody(message);
+        message.stop?.();
+        this.#bodies.abandon(message.draft, message.content);
         return false;
       });
     }
@@ -320,10 +321,6 @@ export class Batcher {
     message.state = 'answered';
     this.#large.delete(message);
     message.settle(outcome, message.storeFailed === true);
-  }
-
-  #abandonBody({ draft, content }: Waiting): void {
-    if (content?.object && !('upload' in draft.source)) void this.#objects.abandon([content.object]);
   }
 }
 

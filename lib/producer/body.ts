@@ -1,20 +1,20 @@
 import { createHash, type Hash, hash } from 'node:crypto';
 import { crc32 } from 'node:zlib';
+import { onAbort } from '../core/abort.ts';
 import { requireBodySize } from '../core/enqueue-errors.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { HOUR_MS, LIMITS } from '../core/limits.ts';
+import { markAsRead } from '../core/streams.ts';
 import type { Upload } from '../core/types.ts';
 import { newId, objectKey } from '../storage/layout.ts';
-import type { Objects } from '../storage/objects.ts';
-import { QUICK_WRITE_MS, SLOW_WRITE_MS } from '../storage/objects.ts';
+import { type Objects, QUICK_WRITE_MS, SLOW_WRITE_MS } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { type MessageHeader, NO_BYTES } from '../storage/segment.ts';
 import type { Draft, Source } from './draft.ts';
+import type { StreamProgress, UploadSlots } from './upload-slots.ts';
 
 const UPLOAD_URL_MS = HOUR_MS;
-/** Marks a stream that has been read. Read a second time, it would give what is left of it and seem whole. */
-const SPENT = Symbol.for('bucketline.spentStream');
 
 /** A body that is ready for a segment: its bytes, or the object that holds them. */
 export interface Content extends Pick<MessageHeader, 'size' | 'checksum' | 'etag' | 'object'> {
@@ -25,70 +25,77 @@ export interface Content extends Pick<MessageHeader, 'size' | 'checksum' | 'etag
 
 type Facts = Pick<Content, 'size' | 'checksum' | 'digest'>;
 
-/** Tells a stream that has stopped giving from one that S3 is slow to take. */
-export interface StreamProgress {
-  /** Since when the stream's next chunk has been awaited. */
-  starvedSince?: number;
-  /** Once its message has failed, the stream is read no further. */
-  failure?: BucketlineError;
+export function isSmall(draft: Draft): draft is Draft & { source: Buffer } {
+  // A large buffer that is still its caller's has a checksum, and becomes empty if its caller transfers it.
+  const { source, checksum } = draft;
+  return Buffer.isBuffer(source) && source.length <= LIMITS.sharedBodyBytes && checksum === undefined;
 }
 
-export function isSmall(source: Draft['source']): source is Buffer {
-  return Buffer.isBuffer(source) && source.length <= LIMITS.sharedBodyBytes;
-}
+/** Makes the bodies of one queue's messages ready for their segments. */
+export class Bodies {
+  readonly #queue: QueueMetadata;
+  readonly #objects: Objects;
+  readonly #slots: UploadSlots;
 
-/** Gives a small body at once, and a large one when it is in S3. */
-export function contentOf(
-  queue: QueueMetadata,
-  objects: Objects,
-  draft: Draft,
-  progress: StreamProgress = {},
-): Content | Promise<Content> {
-  const { source } = draft;
-  if ('upload' in source) return uploaded(queue, source.upload);
-  if (!isSmall(source)) return store(queue, objects, source, draft, progress);
-  const { size, checksum, digest } = factsOf(source, draft);
-  return { body: source, size, checksum, digest };
-}
-
-/** Lets a caller put a body in S3 itself. */
-export async function createUpload(queue: QueueMetadata, objects: Objects, size: number): Promise<Upload> {
-  requireBodySize(size);
-  const upload = newId();
-  await objects.announce([upload], SLOW_WRITE_MS, queue.deadline());
-  const key = objectKey(queue, upload);
-  const { url, headers } = await queue.stores.s3.presignUpload(key, { size, expiresInMs: UPLOAD_URL_MS });
-  return { upload, url, headers, expiresAt: new Date(Date.now() + UPLOAD_URL_MS) };
-}
-
-/** Gives a body an object of its own, which is announced first and abandoned if it is not written. */
-async function store(
-  queue: QueueMetadata,
-  objects: Objects,
-  source: Source,
-  draft: Draft,
-  progress: StreamProgress,
-): Promise<Content> {
-  const object = newId();
-  const key = objectKey(queue, object);
-  const inMemory = Buffer.isBuffer(source);
-  await objects.announce([object], inMemory ? QUICK_WRITE_MS : SLOW_WRITE_MS, queue.deadline(draft.signal));
-  try {
-    const prompt = inMemory && source.length <= LIMITS.promptBodyBytes;
-    const facts = await (prompt
-      ? putWhole(queue, key, source, draft)
-      : putInParts(queue, key, source, draft, progress));
-    if (draft.checksum !== undefined && facts.checksum !== draft.checksum) {
-      throw new BucketlineError(
-        'INVALID_INPUT',
-        'The body changed before it was stored. Leave it alone until its call ends.',
-      );
-    }
-    return { ...facts, body: NO_BYTES, object };
-  } catch (error) {
-    void objects.abandonWrite(object);
-    throw error;
+  constructor(queue: QueueMetadata, objects: Objects, slots: UploadSlots) {
+    this.#queue = queue;
+    this.#objects = objects;
+    this.#slots = slots;
   }
+
+  /** Gives a small body at once, and a large one when it is in S3. */
+  contentOf(draft: Draft, progress: StreamProgress = {}): Content | Promise<Content> {
+    if (isSmall(draft)) {
+      const { size, checksum, digest } = factsOf(draft.source, draft);
+      return { body: draft.source, size, checksum, digest };
+    }
+    const { source } = draft;
+    const queue = this.#queue;
+    if ('upload' in source) return uploaded(queue, source.upload);
+    if (Buffer.isBuffer(source) && source.length <= LIMITS.promptBodyBytes) {
+      return this.#store(draft, QUICK_WRITE_MS, (key) => putWhole(queue, key, source, draft));
+    }
+    const forMs = Buffer.isBuffer(source) ? QUICK_WRITE_MS : SLOW_WRITE_MS;
+    return this.#slots.run(progress, () =>
+      this.#store(draft, forMs, (key) => putInParts(queue, key, source, draft, progress)),
+    );
+  }
+
+  /** Gives up the object of a body that will not be committed. A caller's own upload is left for it to try again with. */
+  abandon({ source }: Draft, content: Content | undefined): void {
+    if (content?.object && !('upload' in source)) void this.#objects.abandon([content.object]);
+  }
+
+  /** Lets a caller put a body in S3 itself. */
+  async createUpload(size: number): Promise<Upload> {
+    const queue = this.#queue;
+    requireBodySize(size);
+    const upload = newId();
+    await this.#objects.announce([upload], SLOW_WRITE_MS, queue.deadline());
+    const key = objectKey(queue, upload);
+    const { url, headers } = await queue.stores.s3.presignUpload(key, { size, expiresInMs: UPLOAD_URL_MS });
+    return { upload, url, headers, expiresAt: new Date(Date.now() + UPLOAD_URL_MS) };
+  }
+
+  /** Gives a body an object of its own, which is announced first and abandoned if it is not written. */
+  async #store(draft: Draft, forMs: number, put: (key: string) => Promise<Facts>): Promise<Content> {
+    const object = newId();
+    await this.#objects.announce([object], forMs, this.#queue.deadline(draft.signal));
+    try {
+      const facts = await put(objectKey(this.#queue, object));
+      if (draft.checksum !== undefined && facts.checksum !== draft.checksum) throw changed();
+      return { ...facts, body: NO_BYTES, object };
+    } catch (error) {
+      void this.#objects.abandonWrite(object);
+      // Reading a buffer that was transferred throws a TypeError.
+      throw draft.checksum !== undefined && error instanceof TypeError ? changed() : error;
+    }
+  }
+}
+
+function changed(): BucketlineError {
+  const message = 'The body changed before it was stored. Leave it alone until its call ends.';
+  return new BucketlineError('INVALID_INPUT', message);
 }
 
 async function putWhole(queue: QueueMetadata, key: string, source: Buffer, draft: Draft): Promise<Facts> {
@@ -105,13 +112,14 @@ async function putInParts(
   draft: Draft,
   progress: StreamProgress,
 ): Promise<Facts> {
-  if (SPENT in source) {
-    throw new BucketlineError('INVALID_INPUT', "The body's stream has been read already. Open it again.");
-  }
-  if (!Buffer.isBuffer(source)) Reflect.defineProperty(source, SPENT, { value: true });
+  if (progress.failure) throw progress.failure;
+  if (!Buffer.isBuffer(source)) markAsRead(source);
   const digest = draft.idempotencyKey === undefined ? undefined : createHash('sha256');
   const chunks = hashing(Buffer.isBuffer(source) ? [source] : source, digest, progress);
-  const limits = { maxBytes: LIMITS.bodyBytes, signal: draft.signal };
+  const stopped = new AbortController();
+  progress.stop = () => stopped.abort(progress.failure ?? draft.signal?.reason);
+  using _ = onAbort(draft.signal, progress.stop);
+  const limits = { maxBytes: LIMITS.bodyBytes, signal: stopped.signal };
   const { size, checksum } = await queue.stores.s3.upload(key, chunks, limits);
   return { size, checksum, digest: digest?.digest('base64url') };
 }
@@ -134,7 +142,6 @@ async function* hashing(
   progress.starvedSince = performance.now();
   for await (const chunk of chunks) {
     progress.starvedSince = undefined;
-    if (progress.failure) throw progress.failure;
     if (typeof chunk !== 'string' && !(chunk instanceof Uint8Array)) {
       throw new BucketlineError('INVALID_INPUT', `A body's stream must give bytes or strings, not ${typeof chunk}.`);
     }
@@ -145,7 +152,7 @@ async function* hashing(
       );
     }
     digest?.update(chunk);
-    // A web stream pulls its next chunk while this one is stored, and its source may reuse the buffer for that.
+    // The source of a web stream, such as the writer of a transform, may fill the buffer again while it is stored.
     yield chunks instanceof ReadableStream ? Buffer.from(chunk) : chunk;
     progress.starvedSince = performance.now();
   }

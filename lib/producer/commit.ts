@@ -24,6 +24,8 @@ export interface Outgoing {
   content: Content;
   /** When its call was made. It is never behind ZooKeeper's time, so that no delay ends early. */
   sentAt: number;
+  /** What it keeps its order with: its group, or in a `strict` queue the whole queue. A `none` queue has nothing. */
+  group?: string;
   /** The messages of one batch and group share this. If one of them fails for any reason, so do those behind it. */
   chain?: object;
   /** A message that has failed by the time of the transaction is left out of it. */
@@ -110,19 +112,21 @@ export class SegmentCommit<Message extends Outgoing> {
   /** Gives each message's outcome, the places of those that are not to be stored, and the keys that the others take. */
   #dedupe(keys: Keys): { outcomes: BatchOutcome[]; masked: number[]; records: Map<string, KeyRecord> } {
     const records = new Map<string, KeyRecord>();
-    const brokenChains = new Map<object | undefined, BucketlineError>();
+    // A conflict stops only the rest of its batch and group. A full shard is no fault of the call, and stops its group.
+    const stopped = new Map<object | string | undefined, BucketlineError>();
     const masked: number[] = [];
     const outcomeOf = (message: Outgoing, { id, due }: MessageHeader, name: string | undefined): BatchOutcome => {
       if (message.failure) return { error: message.failure };
       const content = name ? contentHash(message) : '';
       const first = name ? (keys.taken.get(name) ?? records.get(name)) : undefined;
       if (first?.content === content) return { id: first.id, duplicate: true };
-      const cause = brokenChains.get(message.chain);
+      const cause = stopped.get(message.group) ?? stopped.get(message.chain);
       if (cause) return { error: behind(cause) };
       const error = first
         ? new KeyConflictError(message.draft.idempotencyKey ?? '', first.id)
         : name && keys.refusal(name);
-      if (error && message.chain) brokenChains.set(message.chain, error);
+      const followers = first ? message.chain : message.group;
+      if (error && followers !== undefined) stopped.set(followers, error);
       if (error) return { error };
       if (name) records.set(name, { id, content, due });
       return { id, duplicate: false };

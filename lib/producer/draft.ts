@@ -1,4 +1,3 @@
-import { Readable } from 'node:stream';
 import { isAnyArrayBuffer } from 'node:util/types';
 import { crc32 } from 'node:zlib';
 import { inBatch } from '../core/enqueue-errors.ts';
@@ -7,6 +6,7 @@ import { parseInput } from '../core/input.ts';
 import { stringifyLossless } from '../core/json.ts';
 import { LIMITS } from '../core/limits.ts';
 import { type EnqueueOptions, enqueueOptionsSchema } from '../core/options.ts';
+import { guard, isStream } from '../core/streams.ts';
 import type { Clock } from '../zookeeper/index.ts';
 
 const BYTES = 'application/octet-stream';
@@ -15,7 +15,7 @@ const MESSAGE_BYTES = 1024;
 /** What a stream is taken to hold while it waits to be read. */
 const STREAM_BYTES = 16 * 1024;
 
-export type Source = Buffer | AsyncIterable<Uint8Array | string>;
+export type Source = Buffer | AsyncIterable<unknown>;
 
 /** A message as it was at its call, checked. What its caller changes afterwards does not reach it. */
 export interface Draft extends EnqueueOptions {
@@ -33,7 +33,7 @@ type Body = Pick<Draft, 'source' | 'contentType' | 'checksum'>;
 
 export function draftOf(body: unknown, options: unknown, calledAt = performance.now(), mayCopy = true): Draft {
   const draft = draftFrom(bodyOf(body, mayCopy), options, calledAt);
-  if (draft.source instanceof Readable) guard(draft.source);
+  if (isStream(body)) guard(body);
   return draft;
 }
 
@@ -106,9 +106,7 @@ function bodyOf(body: unknown, mayCopy: boolean): Body {
   if (ArrayBuffer.isView(body)) return snapshot(Buffer.from(body.buffer, body.byteOffset, body.byteLength), mayCopy);
   if (isAnyArrayBuffer(body)) return snapshot(Buffer.from(body), mayCopy);
   if (body instanceof Blob) return { source: body.stream(), contentType: body.type || BYTES };
-  if (typeof body === 'object' && body !== null && Symbol.asyncIterator in body) {
-    return { source: body as Source, contentType: BYTES };
-  }
+  if (isStream(body)) return { source: body, contentType: BYTES };
   return { source: Buffer.from(jsonOf(body)), contentType: 'application/json' };
 }
 
@@ -117,14 +115,6 @@ function snapshot(bytes: Buffer, mayCopy: boolean): Body {
   const limit = mayCopy ? LIMITS.promptBodyBytes : LIMITS.sharedBodyBytes;
   if (bytes.length <= limit) return { source: Buffer.from(bytes), contentType: BYTES };
   return { source: bytes, contentType: BYTES, checksum: crc32(bytes) };
-}
-
-function guard(stream: Readable): void {
-  // A stream that fails before it is read would end the process. Reading it throws the same error.
-  stream.on('error', () => {});
-  // A stream reads ahead, so a source that reuses its buffer would overwrite the chunks that wait in the stream.
-  const push = stream.push.bind(stream);
-  stream.push = (chunk, encoding) => push(chunk instanceof Uint8Array ? Buffer.from(chunk) : chunk, encoding);
 }
 
 function jsonOf(body: unknown): string {

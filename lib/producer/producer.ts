@@ -6,13 +6,12 @@ import { quote } from '../core/input.ts';
 import { LIMITS } from '../core/limits.ts';
 import type { BatchOutcome, Enqueued, Upload } from '../core/types.ts';
 import { partitionOf } from '../storage/layout.ts';
-import type { Objects } from '../storage/objects.ts';
 import type { PartitionLogs } from '../storage/partition-logs.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { Batcher, type Pending } from './batcher.ts';
-import { contentOf, createUpload } from './body.ts';
+import type { Bodies } from './body.ts';
 import { behind, SegmentCommit } from './commit.ts';
 import type { Draft } from './draft.ts';
 
@@ -20,16 +19,16 @@ import type { Draft } from './draft.ts';
 export class Producer {
   readonly #queue: QueueMetadata;
   readonly #partitions: PartitionLogs[];
-  readonly #objects: Objects;
+  readonly #bodies: Bodies;
   readonly #batchers: Batcher[] = [];
   /** The groups that a store has failed in a batch which is still under way, so that its caller does not know yet. */
   readonly #failedGroups = new Map<string | undefined, BucketlineError>();
   #nextPartition = randomInt(LIMITS.partitions);
 
-  constructor(queue: QueueMetadata, partitions: PartitionLogs[], objects: Objects) {
+  constructor(queue: QueueMetadata, partitions: PartitionLogs[], bodies: Bodies) {
     this.#queue = queue;
     this.#partitions = partitions;
-    this.#objects = objects;
+    this.#bodies = bodies;
   }
 
   enqueue(draft: Draft): Promise<Enqueued> {
@@ -78,7 +77,7 @@ export class Producer {
   async enqueueWith(draft: Draft, ops: Op[], deadline: Deadline): Promise<Enqueued | Refused> {
     const refusal = this.#refusalOf(draft);
     if (refusal) return this.#refuse(refusal);
-    const content = await contentOf(this.#queue, this.#objects, draft);
+    const content = await this.#bodies.contentOf(draft);
     const sentAt = (await this.#queue.stores.zookeeper.clock(deadline)).latest();
     const partition = this.#partitions[this.#partitionOf(this.#groupOf(draft))] as PartitionLogs;
     const commit = new SegmentCommit(partition.log(draft.priority), [{ draft, content, sentAt }], sentAt);
@@ -89,14 +88,14 @@ export class Producer {
   }
 
   createUpload(size: number): Promise<Upload> {
-    return createUpload(this.#queue, this.#objects, size);
+    return this.#bodies.createUpload(size);
   }
 
   #send(draft: Draft, chain: object | undefined, settle: Pending['settle']): void {
     const group = this.#groupOf(draft);
     const error = this.#failedGroups.get(group);
     const index = this.#partitionOf(group);
-    this.#batchers[index] ??= new Batcher(this.#partitions[index] as PartitionLogs, this.#objects);
+    this.#batchers[index] ??= new Batcher(this.#partitions[index] as PartitionLogs, this.#bodies);
     if (error) settle({ error }, false);
     else this.#batchers[index].add({ draft, group, chain, settle });
   }

@@ -1,5 +1,9 @@
+import { Readable } from 'node:stream';
 import { createClient } from 'bucketline/client';
 import { expect, test } from 'vitest';
+import { HTTP_LIMITS } from '../../lib/core/http-limits.ts';
+import { override } from '../harness/queue.ts';
+import { refillingStreams } from '../harness/streams.ts';
 import { ADMIN, received, testQueue } from '../http/fixture.ts';
 import { refusal, remoteOf, scripted } from './fixture.ts';
 
@@ -95,4 +99,47 @@ test('a stream that gives nothing does not hold up the calls behind it for ever'
   const calls = [remote.enqueue(new ReadableStream()), remote.enqueue('behind')];
   expect(await settled(codesOf(calls))).toEqual(['UNAVAILABLE', 'UNAVAILABLE']);
   expect(sent).toEqual([]);
+});
+
+test('a stream may use one buffer for all its chunks', async () => {
+  const { url, queue } = await testQueue();
+  const streams = (await refillingStreams(2))();
+  await remoteOf(url).enqueueBatch(streams.map((body) => ({ body })));
+  expect(await textsOf(queue)).toEqual(streams.map(() => 'aabbcc'));
+});
+
+test('a stream that is sent again is refused, and is not stored as an empty body', async () => {
+  const { url, queue } = await testQueue();
+  const remote = remoteOf(url);
+  for (const stream of [Readable.from(['node']), new Blob(['web']).stream()]) {
+    await remote.enqueue(stream);
+    expect(await codesOf([remote.enqueue(stream)])).toEqual(['INVALID_INPUT']);
+  }
+  expect(await textsOf(queue)).toEqual(['node', 'web']);
+});
+
+test('a batch that takes several requests stores its higher priorities first', async () => {
+  const { url, queue } = await testQueue();
+  const seen = [];
+  const drainingAfterEach = async (...args) => {
+    const response = await fetch(...args);
+    seen.push(...(await received(queue)));
+    return response;
+  };
+  const batch = Array.from({ length: 1001 }, (_, index) => ({ body: `${index}`, priority: index === 1000 ? 9 : 0 }));
+  const results = await remoteOf(url, { fetch: drainingAfterEach }).enqueueBatch(batch);
+  expect(seen.slice(0, 2).map(({ text }) => text)).toEqual(['1000', '0']);
+  expect(seen.map(({ text }) => results[text].id)).toEqual(seen.map(({ id }) => id));
+});
+
+test('a caller that retries a refused call at once does not keep the earlier ones from being answered', async () => {
+  override(HTTP_LIMITS, { clientMessages: 1 });
+  const { url, queue } = await testQueue();
+  const remote = remoteOf(url);
+  const first = remote.enqueue('first');
+  for (let tries = 0; tries < 100_000; tries++) {
+    if ((await codesOf([remote.enqueue('second')]))[0] === 'stored') break;
+  }
+  await first;
+  expect(await textsOf(queue)).toEqual(['first', 'second']);
 });

@@ -1,7 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
-import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { LIMITS } from '../../lib/core/limits.ts';
 import {
@@ -17,6 +16,7 @@ import {
   plain,
   proxiedQueue,
 } from '../harness/queue.ts';
+import { refillingStreams } from '../harness/streams.ts';
 
 async function uploaded(queue, body) {
   const { upload, url, headers } = await queue.createUpload({ size: body.length });
@@ -134,29 +134,21 @@ test('a buffer too large to copy fails its call if it changes while it waits or 
   expect(await drained(direct, async (message) => body.equals(await message.bytes()))).toEqual([true]);
 });
 
-test.each([2, 3 * 2 ** 20])('a stream may use one buffer of %i bytes for all its chunks', async (size) => {
+test.each([2, 2 * 2 ** 20])('a stream may use one buffer of %i bytes for all its chunks', async (size) => {
   const { queue } = await plain();
-  function* refilled() {
-    const chunk = Buffer.alloc(size);
-    for (const letter of 'abc') yield chunk.fill(letter);
-  }
-  async function* generator() {
-    yield* refilled();
-  }
-  const chunks = refilled();
-  const pushing = new Readable({ read: () => pushing.push(chunks.next().value ?? null) });
-  const pulled = refilled();
-  const web = new ReadableStream({
-    async pull(controller) {
-      await setImmediate();
-      const { value } = pulled.next();
-      if (value) controller.enqueue(value);
-      else controller.close();
-    },
-  });
-  await queue.enqueueBatch(batchOf([generator(), Readable.from(refilled()), pushing, web]));
+  const streams = (await refillingStreams(size))();
+  await queue.enqueueBatch(batchOf(streams));
   const whole = [...'abc'].map((letter) => letter.repeat(size)).join('');
-  expect(await drained(queue, async (message) => (await message.text()) === whole)).toEqual(Array(4).fill(true));
+  expect(await drained(queue, async (message) => (await message.text()) === whole)).toEqual(streams.map(() => true));
+});
+
+test('a buffer too large to copy fails its call if it is transferred away', async () => {
+  const { queue } = await plain();
+  const body = new Uint8Array(LIMITS.promptBodyBytes + 1);
+  const call = codeOf(queue.enqueue(body));
+  structuredClone(body, { transfer: [body.buffer] });
+  expect(await call).toBe('INVALID_INPUT');
+  expect(await drained(queue)).toEqual([]);
 });
 
 test('a value or an option that is changed after the call is stored as it was', async () => {

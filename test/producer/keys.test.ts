@@ -100,7 +100,7 @@ test('a window that another connection has lengthened holds at once', async () =
 
 test('a full shard of keys refuses a new key, but neither a duplicate nor a neighbour', async () => {
   lowerLimits({ keysPerShard: 1 });
-  const { queue, direct } = await proxiedQueue();
+  const { queue, direct } = await proxiedQueue({ ordering: 'none', partitions: 1 });
   const [first, second] = numbers(5000).filter((key) => keyName(key).startsWith('00/'));
   const { id } = await queue.enqueue('first', { idempotencyKey: first });
   const calls = [
@@ -112,6 +112,23 @@ test('a full shard of keys refuses a new key, but neither a duplicate nor a neig
   await direct.update({ dedupeWindowMs: 1 });
   await queue.enqueue('second', { idempotencyKey: second });
   expect(await drained(queue)).toEqual(['first', 'neighbour', 'second']);
+});
+
+test('the calls of its group that wait behind a key whose shard is full are refused too', async () => {
+  lowerLimits({ keysPerShard: 1 });
+  const { queue } = await plain({ ordering: 'group', partitions: 1 });
+  const [first, second] = numbers(5000).filter((key) => keyName(key).startsWith('00/'));
+  await queue.enqueue('first', { group: 'g', idempotencyKey: first });
+  const calls = [
+    queue.enqueue('second', { group: 'g', idempotencyKey: second }),
+    queue.enqueue('same segment', { group: 'g' }),
+    queue.enqueue('other group', { group: 'h' }),
+    queue.enqueue(large('x'), { group: 'g' }),
+    queue.enqueue('next segment', { group: 'g' }),
+  ];
+  const codes = await Promise.all(calls.map(codeOf));
+  expect(codes).toEqual(['OVERLOADED', 'OVERLOADED', 'no error', 'OVERLOADED', 'OVERLOADED']);
+  expect((await drained(queue)).sort()).toEqual(['first', 'other group']);
 });
 
 test('the large body of a duplicate is collected, and that of the first stays', async () => {
