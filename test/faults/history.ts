@@ -78,6 +78,7 @@ export type Entry =
   // Any actor writes these. A probe is a write to both stores, which shows that the process can reach them.
   | { e: 'worked'; role: string }
   | { e: 'probed' }
+  | { e: 'store-failed' }
   | { e: 'unexpected'; error: string }
   // Producers write these. With `batch` the messages are one call, and otherwise each is a call of its own.
   | { e: 'send'; queue: string; batch?: boolean; messages: Sending[] }

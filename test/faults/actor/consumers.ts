@@ -120,7 +120,13 @@ function probe(actor: Actor): void {
   // One process may get all the long jobs, so for that role a probe is proof enough that it works.
   void repeat(actor, 'longJobs', 600, async () => {
     if (!actor.controls.faultsEnded) return false;
-    await actor.line.queue(PROBE_QUEUE).enqueue('probe');
+    await actor.line
+      .queue(PROBE_QUEUE)
+      .enqueue('probe')
+      .catch((error) => {
+        actor.record({ e: 'store-failed' });
+        throw error;
+      });
     actor.record({ e: 'probed' });
     return true;
   });
@@ -161,7 +167,10 @@ function startWorker(
     record({ e: 'worked', role: 'worker' });
     acked.clear();
   };
-  worker.on('error', (error) => tolerate(actor, error));
+  worker.on('error', (error) => {
+    record({ e: 'store-failed' });
+    tolerate(actor, error);
+  });
   worker.on('completed', (message) => {
     if (acked.size === 0) setImmediate(flush);
     const messages = acked.get(message.fencingToken) ?? [];

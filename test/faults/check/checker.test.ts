@@ -495,6 +495,11 @@ describe('workers', () => {
       ['may for a short time', '', [takenOver, probes(8, 'w')]],
       ['may for as long as its process is starved', '', [takenOver, wait(60_000), probes(3, 'w')]],
       ['may while a starved process could be holding the message', '', [takenOver, consuming('u', 1), probes(12, 'w')]],
+      [
+        'may while its worker reports that a store fails',
+        '',
+        [takenOver, probes(6, 'w'), { e: 'store-failed', by: 'w' }, probes(6, 'w')],
+      ],
       ['may during a fault', '', [takenOver, { e: 'fault', kind: 'outage' }, probes(12, 'w')]],
       ['may beside a message that may have killed two workers', '', [takenOver, kill('u'), probes(12, 'w')]],
       [

@@ -35,7 +35,7 @@ export class Workers {
   readonly #runs = new Map<string, Run>();
   /** For each queue, when a run last started or ended. */
   readonly #activeAt = new Map<string, number>();
-  /** For each process, the times of its latest probes. */
+  /** For each process, the times of its latest probes since a store last failed it. */
   readonly #probes = new Map<string, number[]>();
   /** The messages whose latest run was cut short, and by what. They have no back-off to wait for. */
   readonly #interrupted = new WeakMap<Tracked, 'death' | 'outage' | 'abort'>();
@@ -65,6 +65,8 @@ export class Workers {
     if (event.e === 'start') this.#start(event);
     if (event.e === 'end') this.#end(event);
     if (event.e === 'gone') this.#gone(event.process);
+    // On a starved machine a worker's calls can miss their deadline again and again, while a single write does not.
+    if (event.e === 'store-failed') this.#probes.delete(by);
     if (event.e === 'probed') {
       this.#probes.set(by, [...(this.#probes.get(by) ?? []), t].slice(-IDLE.probes));
       for (const queue of Object.keys(this.#context.queues)) this.#checkIdle(queue);
