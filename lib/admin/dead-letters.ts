@@ -21,6 +21,7 @@ import { publish } from '../storage/segment-writer.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import { parseCursor } from './peek.ts';
+import { inSteps } from './steps.ts';
 
 const PER_READ = 50;
 
@@ -42,21 +43,16 @@ export async function* listDeadLetters(
   const names = (await deadLetters.names(queue.deadline())).filter((name) => name > start);
   while (names.length > 0) {
     const letters = await deadLetters.read(names.splice(0, PER_READ), queue.deadline());
-    yield* await Promise.all(
-      letters.map(async (letter) => {
-        const { name: cursor, priority, attempts, error, entry } = letter;
-        const message = await deadLetters.message(letter, queue.deadline());
-        const stack = message.header.failure?.stack;
-        return {
-          ...viewOf(queue, priority, message),
-          cursor,
-          attempts,
-          error,
-          stack,
-          failedAt: queue.clock.dateOf(entry.at),
-        };
-      }),
-    );
+    const page = letters.map(async (letter) => {
+      const { name: cursor, priority, attempts, error, entry } = letter;
+      const message = await deadLetters.message(letter, queue.deadline());
+      // A letter that has just been redriven or discarded has lost its segment, and is not damaged.
+      if (!isIntact(message) && (await deadLetters.read([cursor], queue.deadline())).length === 0) return [];
+      const stack = message.header.failure?.stack;
+      const failedAt = queue.clock.dateOf(entry.at);
+      return { ...viewOf(queue, priority, message), cursor, attempts, error, stack, failedAt };
+    });
+    yield* (await Promise.all(page)).flat();
   }
 }
 
@@ -68,27 +64,26 @@ export async function redrive(parts: DeadLetterParts, id: string | undefined): P
   const { queue, deadLetters } = parts;
   const names = await namesOf(parts, id);
   const unreadable = new Set<string>();
-  let count = 0;
-  while (names.length > 0) {
-    const page = names.splice(0, PER_READ);
-    for (let more = true; more; ) {
-      more = await retryOnConflict('redrive dead letters', queue.deadline(), async () => {
-        // Each round reads again, so one that another caller took is simply no longer there.
-        const letters = await deadLetters.read(
-          page.filter((name) => !unreadable.has(name)),
-          queue.deadline(),
-        );
-        const [first] = letters;
-        if (!first) return false;
-        const ofOneLog = letters.filter(
-          ({ partition, priority }) => partition === first.partition && priority === first.priority,
-        );
-        const moved = await redriveSome(parts, ofOneLog, unreadable);
-        count += moved ?? 0;
-        return moved === undefined ? undefined : true;
-      });
+  const count = await inSteps('redrive', async (tally) => {
+    while (names.length > 0) {
+      const page = names.splice(0, PER_READ);
+      for (let more = true; more; ) {
+        more = await retryOnConflict('redrive dead letters', queue.deadline(), async () => {
+          // Each round reads again, so one that another caller took is simply no longer there.
+          const readable = page.filter((name) => !unreadable.has(name));
+          const letters = await deadLetters.read(readable, queue.deadline());
+          const [first] = letters;
+          if (!first) return false;
+          const ofOneLog = letters.filter(
+            ({ partition, priority }) => partition === first.partition && priority === first.priority,
+          );
+          const moved = await redriveSome(parts, ofOneLog, unreadable);
+          tally.count += moved ?? 0;
+          return moved === undefined ? undefined : true;
+        });
+      }
     }
-  }
+  });
   // One that seemed unreadable may only have been taken by another caller.
   const [left] = count === 0 ? await deadLetters.read([...unreadable].slice(0, PER_READ), queue.deadline()) : [];
   if (left) {
@@ -171,7 +166,7 @@ async function wholeMessage(
     ? await fromOrigin(queue, own, queue.deadline())
     : await reader.readOneToDeliver(Number.parseInt(letter.name, 10), queue.deadline());
   // The stand-in for a message that was lost may not have had its id.
-  const isSame = original.header.id === idOf(letter.name) || wasDamaged;
+  const isSame = original.header.id === idOf(letter.name) || (wasDamaged && own.header.lost);
   return isSame && (await isWhole(original)) ? objects.duplicate(original) : undefined;
 }
 

@@ -7,12 +7,19 @@ import type { Log } from '../storage/log.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodeSegment, objectsOf, portable } from '../storage/segment.ts';
 import { BucketWriter, publish } from '../storage/segment-writer.ts';
-import { type Delayed, type LoadedTimer, movedMessage, remainder, spentObjects, without } from '../storage/timers.ts';
+import {
+  type Delayed,
+  type LoadedTimer,
+  movedMessage,
+  remainder,
+  spentObjects,
+  type TimerName,
+  without,
+} from '../storage/timers.ts';
 import type { Op } from '../zookeeper/index.ts';
-import { retryOnConflict } from '../zookeeper/records.ts';
+import type { Tally } from './steps.ts';
 
-// `retry` and `skip` for the retries of a `none` queue that have been deferred to its timers. Only a timer's segment
-// tells them from delayed messages, so every timer is read.
+// What operators can do with the retries of a `none` queue that have been deferred to its timers.
 
 const TIMERS_PER_READ = 32;
 /** Stands in for the last error of a retry that format 1 stored without it. */
@@ -25,9 +32,14 @@ interface Deferred {
   retries: Delayed[];
 }
 
-/** Moves one deferred retry, or all, back to the log. Gives their number. */
-export function retryDeferred(queue: QueueMetadata, partitions: Partition[], id: string | undefined): Promise<number> {
-  return takeEach(queue, partitions, id, (deferred) => {
+/** Moves one deferred retry, or all, back to the log. */
+export function retryDeferred(
+  queue: QueueMetadata,
+  partitions: Partition[],
+  id: string | undefined,
+  tally: Tally,
+): Promise<void> {
+  return takeEach(queue, partitions, id, tally, (deferred) => {
     const messages = deferred.retries.map(movedMessage);
     const writer = new BucketWriter(deferred.log, encodeSegment(newId(), messages));
     return take(deferred, 'log', async (ops, deadline) => (await publish(writer, ops, deadline)) === 'committed');
@@ -50,56 +62,63 @@ export async function skipDeferred({ queue, partitions, endings }: ConsumedQueue
     await (taken ? letter.committed() : log.timers.objects.tidy(letter.objects));
     return taken;
   };
-  return (await takeEach(queue, partitions, id, deadLetter)) > 0;
+  const tally = { count: 0 };
+  await takeEach(queue, partitions, id, tally, deadLetter);
+  return tally.count > 0;
 }
 
-/** The ids of the retries that wait in a log's timers. */
-export async function deferredIds(log: Log): Promise<string[]> {
-  const ids: string[] = [];
-  if (!(await log.timers.summary(log.queue.deadline())).value.retries) return ids;
+/** The messages in a log's timers that have been in the log before, by the arrival of their timer from `firstArrival`. */
+export async function* deferredRetries(log: Log, firstArrival = 0): AsyncIterable<Delayed> {
   const done = new Set<number>();
-  for await (const { arrival, delayed } of timersOf(log, done)) {
+  for await (const { arrival, delayed } of timersOf(log, done, firstArrival)) {
     done.add(arrival);
-    for (const { message } of delayed) if (message.header.again) ids.push(message.header.id);
+    yield* delayed.filter(({ message }) => message.header.again).sort((a, b) => a.index - b.index);
   }
-  return ids;
 }
 
-/** Offers `move` the retries that are deferred now, timer by timer, and gives how many it took. */
+/** Offers `move` the retries that are deferred now, timer by timer, and counts those that it takes. */
 async function takeEach(
   queue: QueueMetadata,
   partitions: Partition[],
   id: string | undefined,
+  tally: Tally,
   move: (deferred: Deferred) => Promise<boolean>,
-): Promise<number> {
-  if (queue.settings.ordering !== 'none') return 0;
+): Promise<void> {
+  if (queue.settings.ordering !== 'none') return;
   const wanted = ({ message: { header } }: Delayed): boolean =>
     header.again === true && (id ?? header.id) === header.id;
   const logs = (await Promise.all(partitions.map((partition) => partition.logs(queue.deadline())))).flat();
-  let count = 0;
   for (const log of logs) {
     const done = new Set<number>();
     for await (const timer of timersOf(log, done)) {
       const retries = timer.delayed.filter(wanted);
       if (retries.length > 0 && !(await move({ log, timer, retries }))) continue;
       done.add(timer.arrival);
-      count += retries.length;
-      if (id !== undefined && count > 0) return count;
+      tally.count += retries.length;
+      if (id !== undefined && retries.length > 0) return;
     }
   }
-  return count;
 }
 
-/** The timers that are there now, each until its arrival is in `done`: one that was changed meanwhile comes again. */
-async function* timersOf(log: Log, done: ReadonlySet<number>): AsyncIterable<LoadedTimer> {
+/**
+ * The timers that are there now and may hold retries, each until its arrival is in `done`: one that was changed meanwhile
+ * comes again.
+ */
+async function* timersOf(log: Log, done: Set<number>, firstArrival = 0): AsyncIterable<LoadedTimer> {
   const { queue, timers } = log;
   const { arrivals } = (await timers.summary(queue.deadline())).value;
+  const load = async (name: TimerName): Promise<LoadedTimer[]> => {
+    if ((await timers.read([name], queue.deadline()))?.[0]?.entry.again === false) done.add(name.arrival);
+    return done.has(name.arrival) ? [] : ((await timers.load([name], queue.deadline())) ?? []);
+  };
   for (;;) {
-    const names = (await timers.all()).filter(({ arrival }) => arrival < arrivals && !done.has(arrival));
+    const names = (await timers.all())
+      .filter(({ arrival }) => firstArrival <= arrival && arrival < arrivals && !done.has(arrival))
+      .sort((a, b) => a.arrival - b.arrival);
     if (names.length === 0) return;
-    while (names.length > 0) {
-      const page = names.splice(0, TIMERS_PER_READ).map((name) => timers.load([name], queue.deadline()));
-      for (const loaded of await Promise.all(page)) yield* loaded ?? [];
+    // The first reads are small, because a listing may want only a few messages.
+    for (let count = 1; names.length > 0; count = Math.min(2 * count, TIMERS_PER_READ)) {
+      yield* (await Promise.all(names.splice(0, count).map(load))).flat();
     }
   }
 }
@@ -121,7 +140,7 @@ async function take(
     ...(await removal(deferred, to === 'log', deadline)),
     ...spent.map((id) => objects.disown(id)),
   ];
-  const taken = await retryOnConflict('take a retry from the timers', deadline, async () => {
+  const taken = await log.queue.retryAgainstConsumers('take a retry from the timers', deadline, async () => {
     if ((await stores.zookeeper.stat(timer.path, deadline))?.version !== timer.version) return false;
     return (await commit(ops, deadline)) || undefined;
   });

@@ -15,6 +15,7 @@ import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { retryDeferred, skipDeferred } from './deferred-retries.ts';
 import { cursorOf, parseCursor } from './peek.ts';
 import { LogProgress, scan } from './scan.ts';
+import { inSteps, type Tally } from './steps.ts';
 
 const PER_READ = 20;
 
@@ -70,7 +71,9 @@ export async function* blocked(
 
 /** Without an id, every message that is blocked or waits for a retry. Gives their number. */
 export async function retry(queue: QueueMetadata, partitions: Partition[], id: string | undefined): Promise<number> {
-  const count = id === undefined ? await retryAll(queue, partitions) : await retryOne(queue, partitions, id);
+  const count = await inSteps('retry', (tally) =>
+    id === undefined ? retryAll(queue, partitions, tally) : retryOne(queue, partitions, id, tally),
+  );
   if (count > 0) await recordEvent(queue, 'retry', id ?? `${count} messages`);
   return count;
 }
@@ -104,30 +107,47 @@ export async function release(queue: QueueMetadata, partitions: Partition[], id:
   );
 }
 
-async function retryAll(queue: QueueMetadata, partitions: Partition[]): Promise<number> {
-  const counts = await Promise.all(partitions.map((partition) => retryBacklogs(partition, () => true)));
+async function retryAll(queue: QueueMetadata, partitions: Partition[], tally: Tally): Promise<void> {
+  const heads = await backlogsOf(partitions, (backlog) => backlog.failed && !backlog.lease);
+  const retryHeads = async (): Promise<void> => {
+    const results = await Promise.allSettled(partitions.map((partition) => retryBacklogs(partition, heads, tally)));
+    for (const result of results) if (result.status === 'rejected') throw result.reason;
+  };
+  // One suspension serves all the partitions, which would otherwise compete to write their own.
+  if (heads.length > 0) await queue.whileSuspended('consumers', retryHeads);
   // The timers come second, so that a retry that is deferred meanwhile is caught there.
-  return counts.reduce((sum, count) => sum + count, await retryDeferred(queue, partitions, undefined));
+  await retryDeferred(queue, partitions, undefined, tally);
 }
 
-/** Gives 0 for a message that is ready for its next attempt already. */
-async function retryOne(queue: QueueMetadata, partitions: Partition[], id: string): Promise<number> {
+/** Counts nothing for a message that is ready for its next attempt already. */
+async function retryOne(queue: QueueMetadata, partitions: Partition[], id: string, tally: Tally): Promise<void> {
   const head = await failedHead(queue, partitions, id);
-  if (head) {
-    return retryBacklogs(
-      head.partition,
-      (backlog) => backlogName(backlog) === backlogName(head.backlog) && backlog.first === head.backlog.first,
-    );
-  }
-  if ((await retryDeferred(queue, partitions, id)) === 0) throw notFailing(queue, id);
-  return 1;
+  if (head) return retryBacklogs(head.partition, [head], tally);
+  await retryDeferred(queue, partitions, id, tally);
+  if (tally.count === 0) throw notFailing(queue, id);
 }
 
-function retryBacklogs({ queue, ledger }: Partition, wanted: (backlog: GroupBacklog) => boolean): Promise<number> {
-  return ledger.change(queue.deadline(), async (change) => {
+/** Retries those of the heads that are in one partition and still head their backlogs. */
+async function retryBacklogs(partition: Partition, heads: PlacedBacklog[], tally: Tally): Promise<void> {
+  const { queue, ledger } = partition;
+  const placeOf = (backlog: GroupBacklog): string => `${backlogName(backlog)}@${backlog.first}`;
+  const earlierAttempts = new Map<string, number>();
+  for (const { reader, backlog } of heads.filter((head) => head.partition === partition)) {
+    // Only a message that has come back from the timers has used attempts that its backlog does not show.
+    const mayBeBack = queue.settings.ordering === 'none' && backlog.state !== 'ready';
+    const isBack = mayBeBack && (await reader.index.find(backlog.first, queue.deadline())).entry?.again !== false;
+    const message = isBack ? await reader.readOne(backlog.first, queue.deadline()) : undefined;
+    earlierAttempts.set(placeOf(backlog), message?.header.attempts ?? 0);
+  }
+  if (earlierAttempts.size === 0) return;
+  const count = await ledger.change(queue.deadline(), async (change) => {
     const now = await queue.now(queue.deadline());
-    return change.ledger.backlogs.filter((backlog) => wanted(backlog) && retryNow(change, backlog, now)).length;
+    return change.ledger.backlogs.filter((backlog) => {
+      const earlier = earlierAttempts.get(placeOf(backlog));
+      return earlier !== undefined && retryNow(change, backlog, now, earlier);
+    }).length;
   });
+  tally.count += count;
 }
 
 function notFailing({ name }: QueueMetadata, id: string): BucketlineError {

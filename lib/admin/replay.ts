@@ -13,12 +13,22 @@ import type { Objects } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { readRemovals } from '../storage/removals.ts';
 import type { StoredMessage } from '../storage/segment.ts';
-import { afresh, corruption, countThatFit, encodeSegment, isIntact, messageId, objectsOf } from '../storage/segment.ts';
+import {
+  afresh,
+  corruption,
+  countThatFit,
+  encodeSegment,
+  isIntact,
+  messageId,
+  objectsOf,
+  portable,
+} from '../storage/segment.ts';
 import { publish } from '../storage/segment-writer.ts';
-import { deferredIds } from './deferred-retries.ts';
+import { deferredRetries } from './deferred-retries.ts';
 import type { Located } from './scan.ts';
 import { LogProgress, scan } from './scan.ts';
 import { survey } from './stats.ts';
+import { inSteps, type Tally } from './steps.ts';
 
 /** Each copied body holds an intent until its segment is stored. */
 const OBJECTS_PER_SEGMENT = 20;
@@ -41,14 +51,13 @@ export async function replay(
   if (options.since && options.until && options.since > options.until) {
     throw new BucketlineError('INVALID_INPUT', '"since" is later than "until".');
   }
-  let replayed = 0;
-  const replayLog = async (log: Log, segments: AsyncIterable<StoredMessage[]>): Promise<void> => {
+  const replayLog = async (log: Log, segments: AsyncIterable<StoredMessage[]>, tally: Tally): Promise<void> => {
     const pending: StoredMessage[] = [];
     const flush = async (): Promise<void> => {
       const count = await appendCopies(log, objects, pending, signal);
-      if (count === 0) throw stoppedAt(queue, pending[0] as StoredMessage, replayed);
-      replayed += pending.splice(0, count).length;
-      onProgress?.(replayed);
+      if (count === 0) throw stoppedAt(queue, pending[0] as StoredMessage, tally.count);
+      tally.count += pending.splice(0, count).length;
+      onProgress?.(tally.count);
     };
     for await (const messages of segments) {
       signal?.throwIfAborted();
@@ -58,28 +67,36 @@ export async function replay(
     while (pending.length > 0) await flush();
   };
 
-  await queue.whileSuspended('retention', async () => {
+  const replayAll = async (tally: Tally): Promise<void> => {
     const surveys = await survey(partitions, queue.deadline(signal));
-    const dead = (await deadLetters.names(queue.deadline(signal))).map(idOf);
+    // Messages move from the timers to the dead letters, the log and the removals, so in that order none is missed.
+    const deferred: string[] = [];
+    for (const { log } of surveys.flatMap(({ logs }) => logs)) {
+      for await (const { message } of deferredRetries(log)) deferred.push(message.header.id);
+    }
+    const elsewhere = deferred.concat((await deadLetters.names(queue.deadline(signal))).map(idOf));
     for (const { partition, logs, ledger } of surveys) {
       for (const { log, reader } of logs) {
-        await replayLog(log, finishedMessages(partition, reader, new LogProgress(reader, ledger), dead, options));
+        const progress = new LogProgress(reader, ledger);
+        await replayLog(log, finishedMessages(partition, reader, progress, elsewhere, options), tally);
       }
     }
-  });
+  };
+  const replayed = await inSteps('replay', (tally) => queue.whileSuspended('retention', () => replayAll(tally)));
   await recordEvent(queue, 'replay', `${replayed} messages`);
   return replayed;
 }
 
 /**
  * The messages of a log that the options choose and a handler has finished, once each. A message that was redriven or
- * retried through the timers has several places in the log, and the last of them tells what became of it.
+ * retried through the timers has several places in the log, and the last of them tells what became of it. Each
+ * comes with the time when it joined the log as its `at`.
  */
 async function* finishedMessages(
   partition: Partition,
   reader: LogReader,
   progress: LogProgress,
-  dead: string[],
+  elsewhere: string[],
   { group, ...times }: ReplayOptions,
 ): AsyncIterable<StoredMessage[]> {
   const { log } = reader;
@@ -88,8 +105,7 @@ async function* finishedMessages(
     times.since ? queue.clock.timeOf(times.since) : 0,
     times.until ? queue.clock.timeOf(times.until) : Infinity,
   ];
-  // Messages move from the timers to the log and from there to the removals, so in this order none is missed.
-  const excluded = new Set([...dead, ...(await deferredIds(log))]);
+  const excluded = new Set(elsewhere);
   const [first, { end }] = await Promise.all([log.firstRetained(queue.deadline()), log.tail(queue.deadline())]);
   const removals = (await readRemovals(partition)).filter(({ priority }) => priority === log.priority);
   for (const { ids = [] } of removals) for (const id of ids) excluded.add(id);
@@ -108,11 +124,11 @@ async function* finishedMessages(
   const isRecent = (entry: Entry): boolean => entry.at >= since - CLOCK_SLACK_MS;
 
   const finishedLater = new Set<string>();
-  for await (const segment of scan(reader, first, end, (entry) => entry.again === true && isRecent(entry))) {
+  for await (const segment of scan(reader, first, end, (entry) => entry.again !== false && isRecent(entry))) {
     const finished = new Set(finishedAmong(segment));
-    for (const located of segment.filter((located) => located.message.header.again && !isReplayed(located))) {
+    for (const located of segment.filter(({ message: { header } }) => header.again && !header.replayed)) {
       const { id } = located.message.header;
-      if (finished.has(located)) finishedLater.add(id);
+      if (finished.has(located) && !isReplayed(located)) finishedLater.add(id);
       else excluded.add(id);
     }
   }
@@ -127,7 +143,9 @@ async function* finishedMessages(
       if (finishedLater.has(id)) excluded.add(id);
       return true;
     });
-    yield await Promise.all(chosen.map(({ message }) => fromOrigin(queue, message, queue.deadline())));
+    const read = async (located: Located): Promise<StoredMessage> =>
+      portable(await fromOrigin(queue, located.message, queue.deadline()), { at: joinTime(located) });
+    yield await Promise.all(chosen.map(read));
   }
 }
 

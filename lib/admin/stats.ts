@@ -33,7 +33,6 @@ const FAILING_SETBACKS = 3;
 export const TRIAL_DEMAND = {
   batches: 1,
   size: 1,
-
   terms: () => ({ owner: '', deadline: 0, pulled: true }),
 };
 
@@ -186,9 +185,11 @@ export async function gauges(queue: QueueMetadata, partitions: Partition[], dead
   const keys = keyShard?.numChildren ?? 0;
   const logZnodes = sum(logs, ({ head, tail, timers }) => head.unfoldedEntries + tail.entries + timers.timers);
   const { buckets, dead, workers } = figures;
+  // A survey that could not catch a log between two moves of retries counts too few, and a counter must not fall.
+  for (const { log, tail, timers } of logs) log.enqueued = Math.max(log.enqueued, tail.end - (timers.returned ?? 0));
   return {
     ...figures,
-    enqueued: sum(logs, ({ tail, timers }) => tail.end - (timers.returned ?? 0)),
+    enqueued: sum(logs, ({ log }) => log.enqueued),
     failedAttempts: sum(ledgers, ({ progress }) => progress.failedAttempts),
     failingMs: Math.max(0, now - (failingSince(ledgers, now - figures.oldestAgeMs, now) ?? now)),
     finished: sum(ledgers, ({ finished }) => finished),

@@ -3,7 +3,7 @@ import type { Deadline } from '../core/deadline.ts';
 import { hasCode } from '../core/errors.ts';
 import { MINUTE_MS } from '../core/limits.ts';
 import type { FanInRef } from '../core/message-types.ts';
-import { block, removeHead, sameHead } from '../ledger/intervene.ts';
+import { block, forgetSetbacks, removeHead, sameHead } from '../ledger/intervene.ts';
 import type { GroupBacklog, Ledger } from '../ledger/ledger.ts';
 import { beginChange, isSolo } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
@@ -15,6 +15,7 @@ import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { MessageHeader, StoredMessage } from '../storage/segment.ts';
 import { countThatFit, encodeSegment, isIntact, objectsOf, portable } from '../storage/segment.ts';
 import { publish, TimerWriter } from '../storage/segment-writer.ts';
+import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 
 const PER_COMMIT = 50;
@@ -142,6 +143,7 @@ export class Endings {
         if (backlog) (blocks ? block : removeHead)(change, backlog);
         return backlog;
       });
+      if (always && done.length > 0) forgetSetbacks(change);
       for (const retirement of new Set(done)) ops.push(...retirement.ops);
       return new Set(done);
     });
@@ -213,7 +215,7 @@ export class Endings {
     const writer = new TimerWriter(partition.log(backlogs[0]?.priority ?? 0), encodeSegment(newId(), messages));
     const deadline = queue.deadline(signal);
     await writer.upload(deadline);
-    const stayed = await retryOnConflict('move retries to the timers', deadline, async () => {
+    const plan = async (): Promise<{ masked: number[]; ops: Op[] }> => {
       const [before] = await Promise.all([partition.ledger.read(deadline), queue.reload(deadline)]);
       const suspended = queue.suspendedUntil('consumers') > queue.clock.earliest();
       const change = beginChange(before.ledger);
@@ -223,10 +225,18 @@ export class Endings {
         removeHead(change, backlog);
         return [];
       });
-      if (!change.changed) return masked;
       const adoptions = objectsOf(unmasked(messages, masked)).map((id) => objects.adopt(id));
-      const ops = [...partition.ledger.ops(before, change), ...adoptions, queue.unchanged()];
-      return (await publish(writer, ops, deadline, masked)) === 'committed' ? masked : undefined;
+      return { masked, ops: [...partition.ledger.ops(before, change), ...adoptions, queue.unchanged()] };
+    };
+    const stayed = await retryOnConflict('move retries to the timers', deadline, async () => {
+      const { masked, ops } = await plan();
+      if (masked.length === backlogs.length) return masked;
+      // The ledger is read again just before the commit, or a busy consumer would always write it first.
+      const latestOps = async (): Promise<Op[]> => {
+        const latest = await plan();
+        return latest.masked.join() === masked.join() ? latest.ops : ops;
+      };
+      return (await publish(writer, latestOps, deadline, masked)) === 'committed' ? masked : undefined;
     });
     const unused = objectsOf(messages.filter((_, index) => stayed.includes(index)));
     await objects.tidy(stayed.length === backlogs.length ? [...unused, ...writer.objects] : unused, signal);

@@ -25,13 +25,27 @@ export function removeHead(change: Change, backlog: GroupBacklog): void {
   dropFinished(change);
 }
 
-/** Makes a failed head ready now. An exhausted one gets all its attempts back. Gives whether that changed anything. */
-export function retryNow(change: Change, backlog: GroupBacklog, now: number): boolean {
+/**
+ * Makes a failed head ready now, and gives whether that changed anything. An exhausted one gets all its attempts back,
+ * with the `earlierAttempts` that it used under another offset.
+ */
+export function retryNow(change: Change, backlog: GroupBacklog, now: number, earlierAttempts = 0): boolean {
   if (backlog.lease || (backlog.state === 'ready' && backlog.retryAt <= now)) return false;
-  if (backlog.state === 'ready') backlog.retryAt = 0;
-  else startOver(backlog);
+  if (backlog.state !== 'ready') {
+    startOver(backlog);
+    backlog.excused = earlierAttempts;
+  }
+  backlog.retryAt = 0;
   change.changed = true;
   return true;
+}
+
+/** Once an operator has removed all that was failing, the next failure is the first in a row. */
+export function forgetSetbacks(change: Change): void {
+  const { progress, backlogs } = change.ledger;
+  if (progress.setbacks === 0 || backlogs.some(({ failed }) => failed)) return;
+  Object.assign(progress, { setbacks: 0, firstSetbackAt: 0, lastSetbackAt: 0 });
+  change.changed = true;
 }
 
 export function extend(change: Change, backlog: GroupBacklog, deadline: number): void {

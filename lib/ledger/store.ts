@@ -6,12 +6,9 @@ import type { PartitionPaths } from '../storage/layout.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
 import type { CommitOptions, Op, ReadOptions } from '../zookeeper/index.ts';
-import { replace, retryOnConflict, versionAfterReplace } from '../zookeeper/records.ts';
+import { replace, versionAfterReplace } from '../zookeeper/records.ts';
 import { decodeLedger, encodeLedger } from './codec.ts';
 import { backlogName, beginChange, type Change, type Failure, type GroupBacklog, type Ledger } from './ledger.ts';
-
-/** A change that has lost races for this long suspends the queue: from afar, it would never beat a busy worker. */
-const SUSPEND_AFTER_MS = 500;
 
 export interface LedgerSnapshot {
   ledger: Ledger;
@@ -92,17 +89,10 @@ export class LedgerStore {
       if (!ops.includes(written.op)) return undefined;
       throw new BucketlineError('CONFLICT', `Another process changed queue ${quote(queue.name)} first. Try again.`);
     };
-    const what = `change queue ${quote(queue.name)}`;
-    const run = (): Promise<{ result: T }> => {
-      const suspendAt = performance.now() + SUSPEND_AFTER_MS;
-      return retryOnConflict(what, deadline, () =>
-        performance.now() < suspendAt
-          ? attempt()
-          : queue.whileSuspended('consumers', () => retryOnConflict(what, deadline, attempt)),
-      );
-    };
     // Changes from one process would only race each other.
-    const done = this.#changing.then(run);
+    const done = this.#changing.then(() =>
+      queue.retryAgainstConsumers(`change queue ${quote(queue.name)}`, deadline, attempt),
+    );
     this.#changing = done.catch(() => {});
     return done.then(({ result }) => result);
   }

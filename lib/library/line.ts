@@ -42,7 +42,6 @@ export class Line {
   /** Repeating it is harmless. A setting that is given and differs from the stored one is a `CONFLICT`. */
   async createQueue(name: string, settings: SettingsInput = {}): Promise<Queue> {
     const stores = this.#stores;
-
     const created = await createQueue(stores, parseQueueName(name), settings, within(stores.timeoutMs));
     return new Queue(name, this.#queues, this.#workers, created);
   }
@@ -60,7 +59,7 @@ export class Line {
   /** Deletes a queue with all its messages and dead letters. Its workers stop. */
   async deleteQueue(name: string): Promise<void> {
     await deleteQueue((await this.#queues.current(parseQueueName(name))).queue);
-    this.#queues.forget(name);
+    this.#queues.forgetIfDeleted(name);
   }
 
   /** Calls `onChange` at the start, and whenever a queue has been created, changed, paused or deleted. */

@@ -1,8 +1,5 @@
 import type { ConsumedQueue } from '../consumer/consumer.ts';
-
-import type { Arrivals } from '../consumer/endings.ts';
-
-import { Endings } from '../consumer/endings.ts';
+import { type Arrivals, Endings } from '../consumer/endings.ts';
 import { onAbort } from '../core/abort.ts';
 import type { Deadline } from '../core/deadline.ts';
 import { sleep, within } from '../core/deadline.ts';
@@ -79,7 +76,7 @@ export class QueueRegistry {
         } catch (error) {
           if (!parts.queue.deleted || !hasCode(error, 'NOT_FOUND')) throw error;
         }
-        if (this.#openings.get(name) === opening) this.forget(name);
+        this.forgetIfDeleted(name);
       }
     } finally {
       if (--this.#running === 0) this.#onSettled?.();
@@ -119,8 +116,9 @@ export class QueueRegistry {
     return this.use(name, ({ producer }) => producer.enqueueWith(draft, ops, deadline));
   }
 
-  forget(name: string): void {
-    this.#openings.delete(name);
+  /** A queue that has taken the name since stays open, or a second producer could overtake its enqueues. */
+  forgetIfDeleted(name: string): void {
+    if (this.#openings.get(name)?.parts?.queue.deleted) this.#openings.delete(name);
   }
 
   /** Waits, within the limits given, until no enqueue or other call is under way. */
@@ -143,7 +141,7 @@ export class QueueRegistry {
         for (const { resolve } of opening.waiting.splice(0).sort((a, b) => a.call - b.call)) resolve(parts);
       },
       (error: unknown) => {
-        if (this.#openings.get(name) === opening) this.forget(name);
+        if (this.#openings.get(name) === opening) this.#openings.delete(name);
         for (const { reject } of opening.waiting) reject(error);
       },
     );

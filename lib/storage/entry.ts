@@ -33,8 +33,8 @@ export interface Entry {
   groups?: string[];
   /** The objects that it owns: its messages' large bodies, and those of timers that could not be read. */
   objects?: string[];
-  /** Some of its messages have had an earlier place in the log. */
-  again?: true;
+  /** Whether some of its messages have had an earlier place in the log. The first release did not record it. */
+  again?: boolean;
   /** If it has retries, when the oldest of them first joined the log. */
   joinedAt?: number;
 }
@@ -57,7 +57,7 @@ export function entryFor(segment: Segment, masked: number[], at: number, setting
     masked: masked.length > 0 ? masked : undefined,
     groups: settings.ordering === 'group' ? groupsOf(messages) : undefined,
     objects: objects.length > 0 ? objects : undefined,
-    again: again.length > 0 || undefined,
+    again: again.length > 0,
     joinedAt: joinedAt === Infinity ? undefined : joinedAt,
   };
 }

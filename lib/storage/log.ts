@@ -39,6 +39,8 @@ export class Log {
   readonly timers: Timers;
   /** The last that `tail` saw. */
   lastTail: Tail | undefined;
+  /** The highest count of enqueues that monitoring has had from this connection. */
+  enqueued = 0;
   readonly #zookeeper: ZooKeeper;
   readonly #onSeal: (head: Head) => void;
   #head: Head | undefined;

@@ -29,6 +29,9 @@ export interface QueueRecord {
 /** With `consumers` suspended, nothing is handed out and no retry leaves a ledger. With `retention`, no bucket expires. */
 export type Suspendable = 'consumers' | 'retention';
 
+/** A change that has lost races for this long suspends the consumers: from afar, it would never beat a busy one. */
+const SUSPEND_AFTER_MS = 500;
+
 /** Written with every change to a queue's record, so that one watch covers all queues. */
 export const TOUCH_CATALOG: Op = { op: 'set', path: QUEUES };
 
@@ -144,9 +147,9 @@ export class QueueMetadata {
     return commit;
   }
 
-  /** Makes every worker read its ledgers again. */
+  /** Makes every worker read its ledgers again. It never throws, since they also do so now and then by themselves. */
   async notifyWorkers(deadline: Deadline): Promise<void> {
-    await this.update((record) => record, deadline, []);
+    await this.update((record) => record, deadline, []).catch(() => {});
   }
 
   suspendedUntil(what: Suspendable): number {
@@ -178,6 +181,16 @@ export class QueueMetadata {
       // The work is done whatever happens here, and the suspension runs out by itself.
       await renewing.then(() => suspendFor(0)).catch(() => {});
     }
+  }
+
+  /** Repeats a change that competes with consumers until it gives something, and suspends them if it keeps losing. */
+  retryAgainstConsumers<T>(what: string, deadline: Deadline, attempt: () => Promise<T | undefined>): Promise<T> {
+    const suspendAt = performance.now() + SUSPEND_AFTER_MS;
+    return retryOnConflict(what, deadline, () =>
+      performance.now() < suspendAt
+        ? attempt()
+        : this.whileSuspended('consumers', () => retryOnConflict(what, deadline, attempt)),
+    );
   }
 
   async update(change: (record: QueueRecord) => QueueRecord, deadline: Deadline, ops = [TOUCH_CATALOG]): Promise<void> {

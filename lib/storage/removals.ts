@@ -1,3 +1,4 @@
+import { randomInt } from 'node:crypto';
 import type { Deadline } from '../core/deadline.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { Op } from '../zookeeper/index.ts';
@@ -11,6 +12,8 @@ import type { PartitionLogs } from './partition-logs.ts';
 
 /** A record of fewer bytes takes the next removals too, so that single discards do not make a znode each. */
 const APPEND_BELOW_BYTES = 16 * 1024;
+/** A removal goes to any of so many last records, so that concurrent ones seldom compete for the same. */
+const OPEN_RECORDS = 32;
 
 /** Some messages of one log from offset `from` up to `to`: those with the `ids`, those of the `group`, or else all. */
 export interface Removal {
@@ -30,11 +33,12 @@ export async function recordRemovals(
   if (removals.length === 0) return [];
   const { zookeeper } = queue.stores;
   const names = await zookeeper.children(paths.removed, deadline);
-  const path = `${paths.removed}/${names?.at(-1)}`;
-  const last = names?.length ? await zookeeper.get(path, deadline) : undefined;
-  if (last && last.data.length < APPEND_BELOW_BYTES) {
-    const data = encodeRecord([...decodeRecord<Removal[]>(last.data, `The znode ${path}`), ...removals]);
-    return [{ op: 'set', path, version: last.stat.version, data }];
+  const name = names?.at(-1 - randomInt(OPEN_RECORDS));
+  const path = `${paths.removed}/${name}`;
+  const record = name && (await zookeeper.get(path, deadline));
+  if (record && record.data.length < APPEND_BELOW_BYTES) {
+    const data = encodeRecord([...decodeRecord<Removal[]>(record.data, `The znode ${path}`), ...removals]);
+    return [{ op: 'set', path, version: record.stat.version, data }];
   }
   const create: Op = { op: 'create', path: `${paths.removed}/r-`, sequential: true, data: encodeRecord(removals) };
   return names ? [create] : [{ op: 'create', path: paths.removed }, create];

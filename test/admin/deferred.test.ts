@@ -113,3 +113,24 @@ test('a slow redrive of a skipped retry does not take the letter that its messag
   await queue.redrive();
   expect([...(await drained(direct)), ...(await listed(direct.deadLetters()))]).toEqual(['a']);
 });
+
+test('peek lists the retries that wait in the timers after the log, page by page', async () => {
+  const { queue, ids } = await deferred();
+  await queue.retry(ids.b);
+  const pages = [];
+  for (let page = await queue.peek({ limit: 1 }); page[0]; page = await queue.peek({ limit: 1, after: page[0].cursor }))
+    pages.push(`${await initial(page[0])} ${page[0].state} ${page[0].attempts}`);
+  expect(pages).toEqual(['b waiting 1', 'a retrying 1', 'c retrying 1', 'd retrying 1']);
+  expect(await queue.peek({ group: 'other' })).toEqual([]);
+});
+
+test('a blocked message gets back the attempts that it used before it waited in the timers', async () => {
+  const { queue } = await proxiedQueue({ ordering: 'none', onExhausted: 'block', maxAttempts: 2, retryDelayMs: 0 });
+  const failAll = async () => (await queue.drain(() => Promise.reject('Down'), { idleMs: 200 })).failed;
+  await queue.enqueue('a');
+  await queue.drain(() => Promise.reject(new RetryAfter(HOUR)));
+  await queue.retry();
+  expect(await failAll()).toBe(1);
+  expect(await queue.retry()).toBe(1);
+  expect(await failAll()).toBe(2);
+});

@@ -87,3 +87,61 @@ test("the timers' summary stays small, and knows the oldest retry's age to withi
   });
   fc.assert(property, { seed: 6, numRuns: 30 });
 });
+
+test('a retry that is back in the log keeps its error, and its age once its bucket is folded', async () => {
+  const { zk, line, queue, through } = await proxiedQueue({ ordering: 'none' });
+  await queue.enqueue('a');
+  await queue.drain(() => Promise.reject(new RetryAfter(HOUR, 'Down')));
+  for (const _ of numbers(2)) {
+    zk.stepClock(2 * HOUR);
+    await line.stores.zookeeper.ensure('/clock');
+    await line.stores.zookeeper.commit([{ op: 'set', path: '/clock' }]);
+    await line.sweep();
+  }
+  expect(Math.round((await (await through()).queue('q').stats()).oldestAgeMs / HOUR)).toBe(4);
+  await queue.lease();
+  expect((await queue.why()).running).toMatchObject([{ lastError: 'Down' }]);
+});
+
+test('a few failures in a row do not make a queue that has just finished a message look stuck', async () => {
+  const { queue } = await plain({ ordering: 'none', retryDelayMs: HOUR / 12 });
+  await queue.enqueueBatch(batchOf(numbers(5)));
+  const [first, ...others] = await queue.lease({ maxMessages: 4 });
+  await queue.ack(first.lease);
+  for (const { lease } of others) await queue.fail(lease);
+  await queue.lease();
+  expect((await queue.why()).moving).toBe(true);
+});
+
+test.each(['skip', 'purge'])('after a %s of all that was failing, one new failure raises no alarm', async (call) => {
+  const { line, queue } = await plain({ retryDelayMs: 0 });
+  const failOnce = async () => queue.fail((await queue.lease({ waitMs: 5000 }))[0].lease);
+  const { id } = await queue.enqueue('a');
+  for (const _ of numbers(3)) await failOnce();
+  await queue[call](id);
+  await queue.enqueue('b');
+  await failOnce();
+  expect((await figures(line)).failingMs).toBe(0);
+});
+
+test('why says so when every message has lately gone to the dead letters', async () => {
+  const { queue } = await plain({ ordering: 'none', maxAttempts: 1 });
+  for (const body of numbers(3)) {
+    await queue.enqueue(body);
+    await queue.drain(() => Promise.reject('Down'));
+  }
+  expect(await queue.why()).toMatchObject({ moving: false, causes: [{ kind: 'failing', lastError: 'Down' }] });
+  await queue.redrive();
+  await queue.drain(() => {});
+  expect(await queue.why()).toMatchObject({ moving: true, causes: [] });
+});
+
+test('the count of enqueues does not fall while retries return faster than it can be read', async () => {
+  const { zk, line, direct } = await proxiedQueue({ ordering: 'none' });
+  await direct.enqueue('a');
+  const putOff = () => direct.drain(() => Promise.reject(new RetryAfter(HOUR)));
+  await putOff();
+  expect((await figures(line)).enqueued).toBe(1);
+  zk.onRequest(async ({ path }) => void (path?.endsWith('/summary') && (await direct.retry().then(putOff))));
+  expect((await figures(line)).enqueued).toBe(1);
+});

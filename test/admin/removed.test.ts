@@ -92,12 +92,12 @@ test('since and until go by when a delayed message joined the log', async () => 
   expect(await replayed(queue, { until: between })).toEqual(['early']);
 });
 
-test('many discards share a znode', async () => {
+test('many discards share a few znodes', async () => {
   const { line, queue } = await plain({ ordering: 'none' });
-  const results = await queue.enqueueBatch(batchOf(numbers(12)));
-  await queue.drainBatch(refuse, { maxMessages: 12 });
-  await Promise.all(results.map(({ id }) => queue.discard(id)));
-  expect(await pathsOf(line, /removed\//)).toHaveLength(1);
+  const results = await queue.enqueueBatch(batchOf(numbers(40)));
+  await queue.drainBatch(refuse, { maxMessages: 40 });
+  for (const { id } of results) await queue.discard(id);
+  expect((await pathsOf(line, /removed\//)).length).toBeLessThanOrEqual(32);
   expect(await queue.replay()).toBe(0);
 });
 

@@ -8,6 +8,8 @@ import type { GroupHead, HeadDetails, QueueState } from './read.ts';
 const EVENTS_SHOWN = 10;
 /** A worker with room takes a message well within this time. */
 const TAKE_WITHIN_MS = 5000;
+/** An empty queue counts as failing once so many messages in a row have become dead letters. */
+const FAILING_LETTERS = 3;
 
 const IN_SHORT: Record<CauseKind, string> = {
   paused: 'it is paused',
@@ -35,16 +37,18 @@ export function explain(
   const { readySince, running, waiting, inFlight, deferred, failingSince } = assessment;
   // A worker that has only just come, or a queue that has only just been resumed, gets time to start.
   const chances = [readySince, history[0]?.at.getTime(), earliest(workers.map(({ since }) => since.getTime()))];
-  const isNeglected = now - Math.max(...chances.map((time) => time ?? 0)) >= Math.min(hungAfterMs, TAKE_WITHIN_MS);
+  const isPast = (time = 0): boolean => now - time >= Math.min(hungAfterMs, TAKE_WITHIN_MS);
+  const isNeglected = chances.every((time) => isPast(time));
   const isTaking = readySince !== undefined && workers.length > 0 && !isNeglected;
   const isEmpty = waiting + inFlight + deferred === 0 && readySince === undefined;
   const isBusy = running.length > 0 || isTaking;
-  // A long job that began before the failures did is still at work.
+  // A few failures in a row happen in a healthy queue too, and a long job that began before them is still at work.
   const isFailing =
-    isBusy &&
+    (isBusy || (isEmpty && (details.deadErrors?.length ?? 0) >= FAILING_LETTERS)) &&
     failingSince !== undefined &&
+    queueState.partitions.every(({ ledger }) => isPast(ledger.progress.finishedAt)) &&
     running.every(({ backlog }) => backlog.failed || (backlog.lease?.since ?? 0) >= failingSince);
-  const moving = !paused && details.s3Error === undefined && ((isBusy && !isFailing) || isEmpty);
+  const moving = !paused && details.s3Error === undefined && (isBusy || isEmpty) && !isFailing;
 
   const { hung, failed } = headCauses(queueState, assessment, details);
   const causes = [
@@ -130,14 +134,14 @@ function fullLedgers({ name, partitions }: QueueState, { full }: Assessment): Ca
   ];
 }
 
-function everyAttemptFails({ partitions }: QueueState, since: number, { heads }: HeadDetails): Cause {
-  const stored = [...heads.values()].map(({ failure }) => failure?.error);
+function everyAttemptFails({ partitions }: QueueState, since: number, { heads, deadErrors }: HeadDetails): Cause {
+  const stored = [...heads.values()].map(({ failure, message }) => (failure ?? message?.failure)?.error);
   const deferred = partitions.flatMap(({ timers }) => timers.map(({ retries }) => retries?.error));
   return {
     kind: 'failing',
     sentence: 'Messages are handed out, but none is finished: each attempt fails, is handed back or loses its worker.',
     since: new Date(since),
-    lastError: [...stored, ...deferred].find(Boolean),
+    lastError: [...stored, ...deferred, deadErrors?.at(-1)].find(Boolean),
   };
 }
 
@@ -182,7 +186,7 @@ export function subjectOf({ backlog }: GroupHead, { workers }: QueueState, detai
     messageId: message?.id ?? failure?.id,
     group: message?.group,
     attempts: (message?.attempts ?? 0) + backlog.attempts,
-    lastError: failure?.error,
+    lastError: (failure ?? message?.failure)?.error,
     nextAttemptAt: dateOf(nextAt || undefined),
     // The owner of a pulled lease is part of its secret.
     holder: lease && (worker ? { id: worker.id, host: worker.host, pid: worker.pid } : { id: 'lease' }),

@@ -1,12 +1,13 @@
 import * as z from 'zod';
 import { MINUTE_MS } from '../../core/limits.ts';
 import type { Partition } from '../../ledger/partition.ts';
+import type { DeadLetters } from '../../storage/dead-letters.ts';
 import type { Objects } from '../../storage/objects.ts';
 import type { QueueMetadata } from '../../storage/queue-metadata.ts';
 import type { Diagnosis } from '../diagnosis.ts';
 import { assess, shortlist } from './assess.ts';
 import { explain } from './explain.ts';
-import { lookUp, readQueue } from './read.ts';
+import { deadErrorsSince, lookUp, readQueue } from './read.ts';
 
 export const whyOptionsSchema = z.lazy(() =>
   z.strictObject({
@@ -21,6 +22,7 @@ export async function why(
   queue: QueueMetadata,
   partitions: Partition[],
   objects: Objects,
+  deadLetters: DeadLetters,
   hungAfterMs: number,
 ): Promise<Diagnosis> {
   const queueState = await readQueue(queue, partitions, objects, queue.deadline());
@@ -28,5 +30,8 @@ export async function why(
   // An empty queue is not held up by S3, and a dashboard that watches one should cost no requests.
   const isEmpty = assessment.waiting + assessment.inFlight === 0;
   const details = isEmpty ? { heads: new Map() } : await lookUp(queue, partitions, shortlist(assessment));
-  return explain(queueState, assessment, details, hungAfterMs);
+  const { failingSince } = assessment;
+  const deadErrors =
+    failingSince === undefined ? [] : await deadErrorsSince(deadLetters, failingSince, queue.deadline());
+  return explain(queueState, assessment, { ...details, deadErrors }, hungAfterMs);
 }

@@ -6,11 +6,13 @@ import type { Settings } from '../../core/settings.ts';
 import { firstUnfinished, frontierOf, type GroupBacklog, type Ledger } from '../../ledger/ledger.ts';
 import type { Partition } from '../../ledger/partition.ts';
 import type { StoredFailure } from '../../ledger/store.ts';
+import type { DeadLetters } from '../../storage/dead-letters.ts';
 import { type QueueEvent, readHistory } from '../../storage/history.ts';
 import { oldestKeyAt } from '../../storage/idempotency-keys.ts';
 import type { Objects } from '../../storage/objects.ts';
 import { countIntents } from '../../storage/objects.ts';
 import type { QueueMetadata } from '../../storage/queue-metadata.ts';
+import type { MessageHeader } from '../../storage/segment.ts';
 import type { Summary } from '../../storage/timers.ts';
 import { oldestRetryAt } from '../../storage/timers.ts';
 import type { Znode } from '../../zookeeper/index.ts';
@@ -19,6 +21,7 @@ import { earliest } from '../wording.ts';
 
 /** The share of a call's deadline that S3 gets, since the answer is wanted most when S3 is down. */
 const S3_SHARE = 1 / 4;
+const LETTERS_READ = 20;
 
 /** A sharded quota is met as soon as one shard is full, so these are of the fullest. */
 export interface Usage {
@@ -126,13 +129,15 @@ async function readPartitions(
 
 interface HeadDetail {
   failure?: StoredFailure;
-  message?: { id: string; group?: string; attempts?: number };
+  message?: MessageHeader;
 }
 
 export interface HeadDetails {
   heads: ReadonlyMap<GroupBacklog, HeadDetail>;
   /** Why S3 could not be used. */
   s3Error?: string;
+  /** The errors of some messages that have become dead letters since every attempt began to fail, oldest first. */
+  deadErrors?: string[];
 }
 
 /** Looks up the last error of each head in ZooKeeper, and its message in S3 for as long as S3 answers. */
@@ -161,6 +166,12 @@ export async function lookUp(queue: QueueMetadata, partitions: Partition[], head
   } finally {
     done.abort();
   }
+}
+
+/** The errors of those of the last few dead letters that were made since a time, oldest first. */
+export async function deadErrorsSince(deadLetters: DeadLetters, since: number, deadline: Deadline): Promise<string[]> {
+  const letters = await deadLetters.read((await deadLetters.names(deadline)).slice(-LETTERS_READ), deadline);
+  return letters.filter(({ entry }) => entry.at >= since).map(({ error }) => error);
 }
 
 function ignoreOutage(error: unknown): undefined {

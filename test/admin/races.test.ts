@@ -1,0 +1,95 @@
+import { expect, test } from 'vitest';
+import { PermanentError, RetryAfter } from '../../lib/index.ts';
+import { batchOf, codeOf, drained, HOUR, isAppend, listed, numbers, proxiedQueue } from '../harness/queue.ts';
+
+const refuse = () => Promise.reject(new PermanentError('No'));
+const putOff = () => Promise.reject(new RetryAfter(HOUR));
+
+test('dead letters that a distant operator discards at once take a few transactions each', async () => {
+  const { zk, queue, direct } = await proxiedQueue({ ordering: 'none' });
+  const results = await direct.enqueueBatch(batchOf(numbers(24)));
+  await direct.drainBatch(refuse, { maxMessages: 24 });
+  let tries = 0;
+  zk.onRequest(({ ops }) => {
+    if (ops.some(({ path }) => path.includes('/removed/'))) tries++;
+  });
+  zk.delay(40);
+  await Promise.all(results.map(({ id }) => queue.discard(id)));
+  expect(tries).toBeLessThan(5 * results.length);
+  expect([(await direct.stats()).dead, await direct.replay()]).toEqual([0, 0]);
+});
+
+test('a replay leaves out a retry that is skipped while it runs', async () => {
+  const { zk, queue, direct } = await proxiedQueue({ ordering: 'none' });
+  const { id } = await direct.enqueue('a');
+  await direct.drain(putOff);
+  let skipped = false;
+  const stop = zk.onRequest(async ({ path }) => {
+    if (!path?.endsWith('/timers/0')) return;
+    stop();
+    await direct.skip(id);
+    skipped = true;
+  });
+  expect([await queue.replay(), skipped]).toEqual([0, true]);
+});
+
+test('a dead letter that is redriven while it is being listed is not shown as damaged', async () => {
+  const { s3, queue, direct } = await proxiedQueue({ ordering: 'none' });
+  await direct.enqueue('a');
+  await direct.drain(refuse);
+  const stop = s3.onRequest(async () => {
+    stop();
+    await direct.redrive();
+  });
+  expect(await listed(queue.deadLetters())).toEqual([]);
+});
+
+test.each(['redrive', 'replay'])(
+  'a %s that an outage stops half-way says that it has changed something',
+  async (call) => {
+    const { zk, through, direct } = await proxiedQueue({ ordering: 'none' });
+    for (const priority of [0, 1]) await direct.enqueue('a', { priority });
+    await direct.drain(call === 'redrive' ? refuse : () => {});
+    const queue = (await through({ timeoutMs: 2000 })).queue('q');
+    let appended = false;
+    zk.onRequest((request) => {
+      if (appended && request.type !== 'multi') zk.down();
+      appended ||= isAppend(request);
+    });
+    await expect(queue[call]()).rejects.toMatchObject({
+      code: 'OUTCOME_UNKNOWN',
+      message: expect.stringContaining('after 1 message'),
+    });
+    expect(await drained(direct)).toEqual(['a']);
+  },
+);
+
+test('a release that has taken effect is not reported as refused', async () => {
+  const { zk, through, direct } = await proxiedQueue();
+  const { id } = await direct.enqueue('a');
+  await direct.lease();
+  const queue = (await through({ timeoutMs: 1000 })).queue('q');
+  let released = false;
+  zk.onRequest(({ ops }) => {
+    if (released) zk.down();
+    released ||= ops.some(({ path }) => path.endsWith('/ledger'));
+  });
+  expect(await codeOf(queue.release(id))).toBe('no error');
+  expect(await drained(direct)).toEqual(['a']);
+});
+
+test('a purge is not held up while the timers that are due first keep moving to the log', async () => {
+  const { zk, queue, direct } = await proxiedQueue({ ordering: 'none' });
+  const ids = [];
+  for (const body of numbers(8)) {
+    ids.push((await direct.enqueue(body)).id);
+    await direct.drain(putOff);
+  }
+  // The first timer moves each time that the purge is about to remove it.
+  zk.onRequest(async ({ ops }) => {
+    const first = `-${String(8 - ids.length).padStart(16, '0')}-0`;
+    if (ops.some(({ path }) => path.endsWith(first))) await direct.retry(ids.shift());
+  });
+  expect([await queue.purge(), ids.length]).toEqual([8, 7]);
+  expect(await direct.stats()).toMatchObject({ waiting: 0, delayed: 0 });
+});
