@@ -2,6 +2,7 @@
 
 const KEPT_KINDS = new Set(['Object', 'Array', 'String', 'Number', 'Boolean']);
 const PATH_CHARS = 200;
+const PLAIN_DEPTH = 32;
 
 /**
  * `JSON.stringify`, except that it throws where JSON would quietly lose something, and says where. A value with its own
@@ -9,6 +10,8 @@ const PATH_CHARS = 200;
  * looking, and gives a text that is incomplete but longer than that.
  */
 export function stringifyLossless(root: unknown, maxValues = Infinity): string | undefined {
+  // A replacer makes `JSON.stringify` several times slower, and most values need none.
+  if (maxValues === Infinity && isPlain(root, PLAIN_DEPTH)) return JSON.stringify(root);
   // These are the objects from the root down to the one being written, each with its name in the one before it.
   const ancestors: { object: unknown; name: string }[] = [];
   let values = 0;
@@ -27,6 +30,18 @@ export function stringifyLossless(root: unknown, maxValues = Infinity): string |
     ancestors.push({ object: value, name });
     return value;
   });
+}
+
+/** Says whether a value is built only of what JSON has itself, and is at most `depth` levels deep. */
+function isPlain(value: unknown, depth: number): boolean {
+  if (value === null || typeof value === 'string' || typeof value === 'boolean' || Number.isFinite(value)) return true;
+  if (typeof value !== 'object' || depth === 0 || 'toJSON' in value || Symbol.toStringTag in value) return false;
+  const items = Object.values(value);
+  if (Array.isArray(value)) {
+    // A hole and a named property together would leave the count right.
+    if (items.length !== value.length || value.includes(undefined)) return false;
+  } else if (Object.getPrototypeOf(value) !== Object.prototype) return false;
+  return items.every((item) => item === undefined || isPlain(item, depth - 1));
 }
 
 /** Describes a value that JSON would spoil. `value` is what the `toJSON` of `given` returned, or else `given` itself. */

@@ -195,7 +195,7 @@ export class Batcher {
   /** Uploads the segments of a round together, and commits them one by one, the highest priority first. */
   async #store(round: Ready[][]): Promise<void> {
     const { zookeeper } = this.#queue.stores;
-    await Promise.all(round.map((messages) => this.#attempt(messages, (deadline) => zookeeper.clock(deadline))));
+    for (const messages of round) await this.#attempt(messages, (deadline) => zookeeper.clock(deadline));
     const commits = round.flatMap((messages) => this.#segmentsOf(messages));
     if (commits.length > 1) {
       await Promise.all(commits.map((commit) => this.#attempt(commit.messages, (deadline) => commit.upload(deadline))));
@@ -227,12 +227,14 @@ export class Batcher {
     if (!list) return [];
     const [now, latest] = [performance.now(), this.#queue.clock.latest()];
     this.#lastStamp = notBefore(this.#lastStamp, latest);
+    const immediate: Ready[] = [];
+    const delayed: Ready[] = [];
     for (const message of messages) {
       list.lastSentAt = notBefore(list.lastSentAt, Math.ceil(latest - (now - message.draft.calledAt)));
       message.sentAt = list.lastSentAt;
+      (dueOf(message.draft, message.sentAt, this.#queue.clock) === undefined ? immediate : delayed).push(message);
     }
-    const isDelayed = ({ draft, sentAt }: Ready): boolean => dueOf(draft, sentAt, this.#queue.clock) !== undefined;
-    return [messages.filter((message) => !isDelayed(message)), messages.filter(isDelayed)]
+    return [immediate, delayed]
       .filter((segment) => segment.length > 0)
       .map((segment) => new SegmentCommit(this.#partition.log(list.priority), segment, this.#lastStamp));
   }

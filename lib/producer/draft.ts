@@ -79,7 +79,8 @@ export function bytesHeldBy({ source, group, idempotencyKey, attributes, fanIn }
 }
 
 function draftFrom({ source, contentType, checksum }: Body, given: unknown, calledAt: number): Draft {
-  const options = parseInput(enqueueOptionsSchema, given, 'enqueue option');
+  // Most messages have no options, and the schema takes about as long over none as over all.
+  const options: EnqueueOptions = isEmpty(given) ? {} : parseInput(enqueueOptionsSchema, given, 'enqueue option');
   if (options.delayMs !== undefined && options.deliverAt !== undefined) {
     throw invalid('Give "delayMs" or "deliverAt", not both.');
   }
@@ -96,6 +97,10 @@ function draftFrom({ source, contentType, checksum }: Body, given: unknown, call
     contentType: options.contentType ?? contentType,
     priority: options.priority ?? 0,
   });
+}
+
+function isEmpty(options: unknown): boolean {
+  return !!options && Object.getPrototypeOf(options) === Object.prototype && Object.keys(options).length === 0;
 }
 
 function bodyOf(body: unknown, mayCopy: boolean): Body {

@@ -1,5 +1,5 @@
 import { S3Client } from '@aws-sdk/client-s3';
-import { onAbort, unlessAborted } from '../core/abort.ts';
+import { onAbort } from '../core/abort.ts';
 import { DEFAULT_TIMEOUT_MS, type Deadline, sleep } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
@@ -90,7 +90,11 @@ export class Connection {
   async #attempt<T>(work: Work<T>, endsAt: number, silenceMs: number, callerSignal?: AbortSignal): Promise<T> {
     const controller = new AbortController();
     const { signal } = controller;
-    const interrupt = (): void => controller.abort(new Interrupted('it gave no answer'));
+    let giveUp: (reason: unknown) => void;
+    const interrupt = (): void => {
+      controller.abort(new Interrupted('it gave no answer'));
+      giveUp(signal.reason);
+    };
     let timer: NodeJS.Timeout | undefined;
     const progress = (): void => {
       clearTimeout(timer);
@@ -104,7 +108,11 @@ export class Connection {
     using _ = onAbort(callerSignal, interrupt);
     progress();
     try {
-      return await unlessAborted(signal, work({ signal, request, progress }));
+      // `unlessAborted` would add a listener to every request, which is slow enough to show in a profile.
+      return await new Promise<T>((resolve, reject) => {
+        giveUp = reject;
+        work({ signal, request, progress }).then(resolve, reject);
+      });
     } finally {
       clearTimeout(timer);
     }

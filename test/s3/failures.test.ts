@@ -59,7 +59,7 @@ describe.each(CLIENTS)('with %s', (client) => {
 
 test('a request that goes silent is sent again before the deadline', async () => {
   const { payloads, proxy, folder } = await setUp();
-  vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'] });
+  vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'], shouldAdvanceTime: true });
   onTestFinished(() => void vi.useRealTimers());
   const stop = proxy.onRequest(() => {
     stop();

@@ -214,7 +214,7 @@ test("an abort fails a download with the signal's reason, and leaves an unread o
 
 test.each(['drop', 'silence'])('transfers give up when all that they meet is %s', async (fault) => {
   const { payloads, proxy } = await setUp();
-  vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout', 'performance'] });
+  vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout', 'performance'], shouldAdvanceTime: true });
   onTestFinished(() => void vi.useRealTimers());
   proxy.onRequest(() => {
     vi.advanceTimersByTime(fault === 'drop' ? 3000 : 20_000);
