@@ -32,7 +32,7 @@ interface DeadLetterParts {
   objects: Objects;
 }
 
-/** In the order in which they stood in the log. */
+/** Lists the dead letters in the order in which they stood in the log. */
 export async function* listDeadLetters(
   queue: QueueMetadata,
   deadLetters: DeadLetters,

@@ -69,7 +69,7 @@ export async function* blocked(
   }
 }
 
-/** Without an id, every message that is blocked or waits for a retry. Gives their number. */
+/** Makes a message that is blocked or waits for a retry ready now, or without an id all of them. Gives their number. */
 export async function retry(queue: QueueMetadata, partitions: Partition[], id: string | undefined): Promise<number> {
   const count = await inSteps('retry', (tally) =>
     id === undefined ? retryAll(queue, partitions, tally) : retryOne(queue, partitions, id, tally),

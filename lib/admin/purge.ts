@@ -1,7 +1,8 @@
 import type { Deadline } from '../core/deadline.ts';
-import { forgetSetbacks, purge as purgeLedger } from '../ledger/intervene.ts';
+import { forgetSetbacks, hasEnded, purge as purgeLedger } from '../ledger/intervene.ts';
 import type { Change } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
+import { excuse } from '../ledger/settle.ts';
 import { recordEvent } from '../storage/history.ts';
 import type { Log } from '../storage/log.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
@@ -41,6 +42,11 @@ async function purgeLogs(partition: Partition, tally: Tally): Promise<void> {
   for (let more = true; more; ) {
     const deadline = queue.deadline();
     const edit = async (change: Change, ops: Op[]): Promise<ReturnType<typeof purgeLedger>> => {
+      // The workers are read after the ledger, so that one that has just come is not taken for dead.
+      const workers = new Set(await queue.stores.zookeeper.children(queue.paths.workers, deadline));
+      const now = await queue.now(deadline);
+      for (const backlog of change.ledger.backlogs)
+        if (backlog.lease && hasEnded(backlog.lease, workers, now)) excuse(change, backlog);
       const result = purgeLedger(change, ends, BACKLOGS_PER_COMMIT);
       forgetSetbacks(change);
       ops.push(...(await recordRemovals(partition, result.removals, deadline)));

@@ -29,7 +29,7 @@ const SETTLE_MS = 500;
 /** After this many setbacks in a row, and no message finished, a queue counts as failing. */
 const FAILING_SETBACKS = 3;
 
-/** One message for nobody: for asking the ledger's rules what a worker would get, without storing their answer. */
+/** A demand for one message, with which to ask the ledger's rules what a worker would get. Their answer is not stored. */
 export const TRIAL_DEMAND = {
   batches: 1,
   size: 1,
@@ -161,9 +161,9 @@ export interface Gauges extends Stats {
   /** Groups whose next message has failed and is not exhausted. */
   retrying: number;
   oldestLeaseAgeMs: number;
-  /** Those that grow with use. The keys among them are estimated from one shard. */
+  /** The znodes that grow with use. The keys among them are estimated from one shard. */
   znodes: number;
-  /** Of the quota that is nearest to full, from 0 to 1. */
+  /** How full the fullest quota is, from 0 to 1. */
   quotaUsed: number;
 }
 
@@ -185,13 +185,17 @@ export async function gauges(queue: QueueMetadata, partitions: Partition[], dead
   const keys = keyShard?.numChildren ?? 0;
   const logZnodes = sum(logs, ({ head, tail, timers }) => head.unfoldedEntries + tail.entries + timers.timers);
   const { buckets, dead, workers } = figures;
+  // An attempt that is running may yet succeed, so its time does not count as failing.
+  const starts = backlogs.flatMap(({ lease }) => lease?.since ?? []);
+  const lastSetbackAt = Math.max(...ledgers.map(({ progress }) => progress.lastSetbackAt));
+  const failingUntil = starts.length > 0 ? starts.reduce((a, b) => Math.max(a, b), lastSetbackAt) : now;
   // A survey that could not catch a log between two moves of retries counts too few, and a counter must not fall.
   for (const { log, tail, timers } of logs) log.enqueued = Math.max(log.enqueued, tail.end - (timers.returned ?? 0));
   return {
     ...figures,
     enqueued: sum(logs, ({ log }) => log.enqueued),
     failedAttempts: sum(ledgers, ({ progress }) => progress.failedAttempts),
-    failingMs: Math.max(0, now - (failingSince(ledgers, now - figures.oldestAgeMs, now) ?? now)),
+    failingMs: Math.max(0, failingUntil - (failingSince(ledgers, now - figures.oldestAgeMs, now) ?? Infinity)),
     finished: sum(ledgers, ({ finished }) => finished),
     retrying:
       failed.filter(({ state }) => state === 'ready').length + sum(logs, ({ timers }) => timers.retries?.messages ?? 0),

@@ -1,5 +1,5 @@
 import type { Removal } from '../storage/removals.ts';
-import { backlogName, type Change, frontierOf, type GroupBacklog, isSolo } from './ledger.ts';
+import { backlogName, type Change, frontierOf, type GroupBacklog, isSolo, type Lease } from './ledger.ts';
 import { dropFinished, pass, setSuspects, startOver } from './settle.ts';
 
 // What operators, and the retiring of failed messages, do to a ledger.
@@ -13,13 +13,18 @@ export function sameHead({ ledger }: Change, seen: GroupBacklog): GroupBacklog |
     : undefined;
 }
 
+/** Whether a lease has run out or lost its worker. It stays in the ledger until a consumer next looks. */
+export function hasEnded({ deadline, pulled, owner }: Lease, workers: ReadonlySet<string>, now: number): boolean {
+  return (deadline > 0 && deadline <= now) || (!pulled && !workers.has(owner));
+}
+
 export function block(change: Change, backlog: GroupBacklog): void {
   backlog.state = 'blocked';
   backlog.retryAt = 0;
   change.changed = true;
 }
 
-/** For a head that goes to the dead letters or the timers in the same transaction. */
+/** Takes a head off the ledger. It must go to the dead letters or the timers in the same transaction. */
 export function removeHead(change: Change, backlog: GroupBacklog): void {
   pass(change, backlog, backlog.first + 1, 1);
   dropFinished(change);

@@ -50,7 +50,7 @@ export class DeadLetters {
     return stats.reduce((sum, stat) => sum + (stat?.numChildren ?? 0), 0);
   }
 
-  /** In order. With an id, only those of that message. */
+  /** Gives the letters' names in order, or with an id only those of that message. */
   async names(deadline: Deadline, id?: string): Promise<string[]> {
     const { zookeeper } = this.#queue.stores;
     const shards = id === undefined ? await this.#shards(deadline) : [this.#shardOf(id)];
@@ -60,7 +60,7 @@ export class DeadLetters {
     return names.filter((name) => id === undefined || idOf(name) === id).sort();
   }
 
-  /** Those that have gone since they were listed are left out. */
+  /** Reads letters by name, and leaves out those that have gone since they were listed. */
   async read(names: string[], deadline: Deadline): Promise<NamedLetter[]> {
     const letters = names.map(async (name) => {
       const path = `${this.#shardOf(idOf(name))}/${name}`;

@@ -40,7 +40,7 @@ export class Objects {
     this.#queue = queue;
   }
 
-  /** Comes before the objects are written. */
+  /** Stores an intent for each of some objects, which must be done before they are written. */
   async announce(ids: string[], forMs: number, deadline: Deadline): Promise<void> {
     const queue = this.#queue;
     const reserve = async (): Promise<boolean> => {
@@ -146,7 +146,7 @@ export class Objects {
     return (await Promise.all(intents)).flat();
   }
 
-  /** A message for a second place. Its large body is copied under a new intent, or else the result is not intact. */
+  /** Gives a message with a copy of its large body, under a new intent. If the body is lost, the result is not intact. */
   async duplicate(message: StoredMessage, signal?: AbortSignal): Promise<StoredMessage> {
     const { header } = message;
     if (header.object === undefined) return message;

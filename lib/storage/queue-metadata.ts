@@ -1,4 +1,4 @@
-import { type Deadline, within } from '../core/deadline.ts';
+import { DEFAULT_TIMEOUT_MS, type Deadline, within } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { encodeRecord } from '../core/record.ts';
@@ -61,7 +61,7 @@ export class QueueMetadata {
   readonly name: string;
   readonly paths: QueuePaths;
   readonly prefix: string;
-  /** Its bounds always hold, but widen until `zookeeper.clock()` or a write narrows them. */
+  /** The bounds of this clock always hold, but widen until `zookeeper.clock()` or a write narrows them. */
   readonly clock: Clock;
 
   deleted = false;
@@ -125,7 +125,7 @@ export class QueueMetadata {
     if (record.version > this.version) this.#record = record;
   }
 
-  /** For a node that every live queue has. Says why it is not there. */
+  /** Throws the reason why a node that every live queue has is not there. */
   async missing(path: string, deadline: Deadline): Promise<never> {
     await this.reload({ endsAt: deadline.endsAt, signal: deadline.signal, fresh: true });
     throw new BucketlineError('CORRUPT_PAYLOAD', `Queue ${quote(this.name)} has lost the znode ${path}.`);
@@ -158,10 +158,10 @@ export class QueueMetadata {
     );
   }
 
-  /** Suspends something while `work` runs. If this process dies, the suspension ends after one call's timeout. */
+  /** Suspends something while `work` runs. If this process dies, the suspension runs out by itself. */
   async whileSuspended<T>(of: Suspendable, work: () => Promise<T>): Promise<T> {
     const id = newId();
-    const { timeoutMs } = this.stores;
+    const lastsMs = Math.min(this.stores.timeoutMs, DEFAULT_TIMEOUT_MS);
     const suspendFor = (ms: number): Promise<void> => {
       const change = (record: QueueRecord): QueueRecord => {
         const now = this.clock.latest();
@@ -171,9 +171,9 @@ export class QueueMetadata {
       };
       return this.update(change, this.deadline(), []);
     };
-    let renewing = suspendFor(timeoutMs);
+    let renewing = suspendFor(lastsMs);
     await renewing;
-    const timer = setInterval(() => (renewing = suspendFor(timeoutMs).catch(() => {})), timeoutMs / 2);
+    const timer = setInterval(() => (renewing = suspendFor(lastsMs).catch(() => {})), lastsMs / 2);
     try {
       return await work();
     } finally {

@@ -13,6 +13,13 @@ async function figures(line) {
   return gauges(queue, partitions, deadLetters);
 }
 
+/** Sets ZooKeeper's clock forward, and has the connection notice. What was written before keeps its times. */
+async function stepClock(zk, { stores: { zookeeper } }, ms) {
+  zk.stepClock(ms);
+  await zookeeper.ensure('/clock');
+  await zookeeper.commit([{ op: 'set', path: '/clock' }]);
+}
+
 test('a retry that waits in the timers keeps its age and its error, and is not counted as an enqueue', async () => {
   const { line, queue, travelTo } = await proxiedQueue({ ordering: 'none' });
   const [{ id }] = await queue.enqueueBatch(batchOf(numbers(3)));
@@ -93,9 +100,7 @@ test('a retry that is back in the log keeps its error, and its age once its buck
   await queue.enqueue('a');
   await queue.drain(() => Promise.reject(new RetryAfter(HOUR, 'Down')));
   for (const _ of numbers(2)) {
-    zk.stepClock(2 * HOUR);
-    await line.stores.zookeeper.ensure('/clock');
-    await line.stores.zookeeper.commit([{ op: 'set', path: '/clock' }]);
+    await stepClock(zk, line, 2 * HOUR);
     await line.sweep();
   }
   expect(Math.round((await (await through()).queue('q').stats()).oldestAgeMs / HOUR)).toBe(4);
@@ -144,4 +149,16 @@ test('the count of enqueues does not fall while retries return faster than it ca
   expect((await figures(line)).enqueued).toBe(1);
   zk.onRequest(async ({ path }) => void (path?.endsWith('/summary') && (await direct.retry().then(putOff))));
   expect((await figures(line)).enqueued).toBe(1);
+});
+
+test('the time that a long attempt runs after a few failures does not count as failing', async () => {
+  const { zk, line, queue } = await proxiedQueue({ retryDelayMs: 0 });
+  await queue.enqueue('a');
+  const next = async () => (await queue.lease({ waitMs: 5000, leaseMs: 2 * HOUR }))[0].lease;
+  for (const _ of numbers(3)) await queue.fail(await next());
+  const lease = await next();
+  await stepClock(zk, line, HOUR);
+  expect((await figures(line)).failingMs).toBeLessThan(HOUR / 12);
+  await queue.fail(lease);
+  expect((await figures(line)).failingMs).toBeGreaterThan(HOUR);
 });

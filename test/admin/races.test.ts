@@ -1,6 +1,8 @@
 import { expect, test } from 'vitest';
 import { PermanentError, RetryAfter } from '../../lib/index.ts';
+import { until } from '../harness/line.ts';
 import { batchOf, codeOf, drained, HOUR, isAppend, listed, numbers, proxiedQueue } from '../harness/queue.ts';
+import { untilStats } from './diagnosis-fixture.ts';
 
 const refuse = () => Promise.reject(new PermanentError('No'));
 const putOff = () => Promise.reject(new RetryAfter(HOUR));
@@ -92,4 +94,31 @@ test('a purge is not held up while the timers that are due first keep moving to 
   });
   expect([await queue.purge(), ids.length]).toEqual([8, 7]);
   expect(await direct.stats()).toMatchObject({ waiting: 0, delayed: 0 });
+});
+
+test('a purge takes the messages whose leases have run out or lost their worker', async () => {
+  const { zk, queue, direct } = await proxiedQueue({ ordering: 'none' });
+  await direct.enqueueBatch(batchOf(numbers(3)));
+  await direct.lease({ leaseMs: HOUR });
+  queue.consume(() => new Promise(() => {})).on('error', () => {});
+  await untilStats(direct, { inFlight: 2 });
+  const [{ leaseExpiresAt }] = await direct.lease({ leaseMs: 1000 });
+  zk.down();
+  await zk.expireSessions();
+  await until(() => Date.now() > leaseExpiresAt.getTime() + 500);
+  expect(await direct.purge()).toBe(2);
+  expect(await direct.stats()).toMatchObject({ waiting: 0, inFlight: 1 });
+});
+
+test('an operator with a long timeout who dies holds the workers up only briefly, and why says so', async () => {
+  const { zk, through, direct } = await proxiedQueue();
+  await direct.enqueue('a');
+  const queue = (await through({ timeoutMs: HOUR })).queue('q');
+  const stopped = zk.loseRequest(({ ops }) => ops.some(({ path }) => path.endsWith('/ledger')), { thenDown: true });
+  queue.purge().catch(() => {});
+  await stopped;
+  direct.consume(() => {});
+  await untilStats(direct, { workers: 1 });
+  expect((await direct.why({ hungAfterMs: 0 })).causes).toMatchObject([{ kind: 'paused' }]);
+  await untilStats(direct, { waiting: 0 });
 });

@@ -1,4 +1,5 @@
 import { claim, isFull } from '../../ledger/claim.ts';
+import { hasEnded } from '../../ledger/intervene.ts';
 import { beginChange, countUnfinished, type GroupBacklog, isBlocked } from '../../ledger/ledger.ts';
 import { expire } from '../../ledger/settle.ts';
 import { failingSince, sum, TRIAL_DEMAND } from '../stats.ts';
@@ -36,8 +37,7 @@ export function assess(queueState: QueueState, hungAfterMs: number): Assessment 
     const { lease } = backlog;
     if (!lease && isBlocked(backlog, settings)) return 'blocked';
     if (!lease) return backlog.failed && backlog.state === 'ready' ? 'failing' : undefined;
-    const ended = (lease.deadline > 0 && lease.deadline <= now) || (!lease.pulled && !present.has(lease.owner));
-    if (ended) return undefined;
+    if (hasEnded(lease, present, now)) return undefined;
     if (now - lease.since >= hungAfterMs) return 'hung';
     // A target that times out spends most of its outage in the middle of an attempt.
     return backlog.failed && settings.target ? 'failing' : 'running';

@@ -26,7 +26,7 @@ const IN_SHORT: Record<CauseKind, string> = {
   delayed: 'its messages are not due yet',
 };
 
-/** Everything that `why` decides. */
+/** Decides whether a queue is moving, and words what holds it up. */
 export function explain(
   queueState: QueueState,
   assessment: Assessment,
@@ -95,7 +95,7 @@ function stoppages({ name, paused, history }: QueueState, { s3Error }: HeadDetai
 }
 
 function absences(
-  { name, settings, paused, workers }: QueueState,
+  { name, settings, paused, suspended, workers }: QueueState,
   assessment: Assessment,
   isNeglected: boolean,
 ): Cause[] {
@@ -114,6 +114,7 @@ function absences(
     ];
   }
   if (!isNeglected) return [];
+  if (suspended) return [{ kind: 'paused', sentence: 'The workers wait until a purge or a retry has ended.', since }];
   const [{ id, host, pid }] = workers as [QueueState['workers'][number]];
   const sentence =
     `Messages are ready and ${counted(workers.length, 'worker is', 'workers are')} connected, but none is taken. ` +
@@ -252,7 +253,7 @@ export function headCauses(
   return { hung, failed: [...blocked, ...failing] };
 }
 
-/** In a `group` queue, nobody knows yet whose the unread messages are. */
+/** Words how many messages wait behind a head. In a `group` queue, some of the unread ones may do so too. */
 function behind({ backlog, partition }: GroupHead, { settings: { ordering }, partitions }: QueueState): string {
   const { ends, ledger } = partitions[partition] as QueueState['partitions'][number];
   const unread = (ends[backlog.priority] ?? 0) - (ledger.frontiers[backlog.priority] ?? 0);

@@ -23,7 +23,7 @@ import { earliest } from '../wording.ts';
 const S3_SHARE = 1 / 4;
 const LETTERS_READ = 20;
 
-/** A sharded quota is met as soon as one shard is full, so these are of the fullest. */
+/** A sharded quota is met as soon as one shard is full, so these figures are those of the fullest shard. */
 export interface Usage {
   deadLetters: number;
   keys: number;
@@ -56,6 +56,8 @@ export interface QueueState {
   now: number;
   settings: Settings;
   paused: boolean;
+  /** Whether an operator's call has suspended the consumers. */
+  suspended: boolean;
   partitions: PartitionState[];
   workers: WorkerInfo[];
   usage: Usage;
@@ -73,11 +75,12 @@ export async function readQueue(
     readUsage(queue, objects, deadline),
     readHistory(queue, deadline),
   ]);
-  // After the ledgers, so that a worker that has just come is not taken for the dead owner of its first lease.
+  // The workers are read after the ledgers, so that a worker that has just come is not taken for the dead owner of its first lease.
   const workers = await listWorkers(queue, deadline);
   const now = (await queue.stores.zookeeper.clock(deadline)).latest();
   const { name, settings, record } = queue;
-  return { name, now, settings, paused: record.paused, partitions, workers, usage, history: events };
+  const suspended = queue.suspendedUntil('consumers') > now;
+  return { name, now, settings, paused: record.paused, suspended, partitions, workers, usage, history: events };
 }
 
 async function readUsage(queue: QueueMetadata, objects: Objects, deadline: Deadline): Promise<Usage> {
