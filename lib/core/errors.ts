@@ -38,7 +38,13 @@ export function brand(type: { prototype: Error }, name: string): void {
   Object.defineProperty(type, Symbol.hasInstance, {
     value(this: object, value: unknown): boolean {
       // A subclass inherits this method, and must not match its parent's other errors.
-      return this === type ? mark in Object(value) : Function.prototype[Symbol.hasInstance].call(this, value);
+      if (this !== type) return Function.prototype[Symbol.hasInstance].call(this, value);
+      try {
+        return mark in Object(value);
+      } catch {
+        // A handler may throw a proxy that refuses to be looked at.
+        return false;
+      }
     },
   });
 }

@@ -52,6 +52,7 @@ export function describeFailure(thrown: unknown): FailureText {
       // Many libraries repeat the cause in their own message.
       if (!texts.some((earlier) => cut(earlier, LIMITS.errorChars / 2).includes(text))) texts.push(text);
     }
+    if (causes.length > MAX_CAUSES) texts.push(CUT_MARK);
     const { stack } = Object(thrown);
     return {
       error: joinWithin(texts, LIMITS.errorChars),
@@ -79,7 +80,10 @@ function textOf(value: unknown): string {
   if (value instanceof BucketlineError) return `${value.code}: ${value.message}`;
   if (typeof value !== 'object' || value === null) return String(value) || 'An empty string was thrown.';
   const { message, name, code, stack } = value as Record<string, unknown>;
-  if (typeof stack !== 'string') return fieldsOf(value, 2);
+  if (typeof stack !== 'string' && !(value instanceof Error)) {
+    const own = typeof value.toString === 'function' ? String(value) : '';
+    return own === '' || own.includes('[object ') ? fieldsOf(value, 2) : own;
+  }
   const text = typeof message === 'object' && message !== null ? fieldsOf(message, 2) : String(message || name);
   return typeof code === 'string' && !text.includes(code) ? `${text} (${code})` : text;
 }
@@ -89,7 +93,8 @@ function fieldsOf(value: object, depth: number): string {
   const fields: string[] = [];
   for (const name in value) {
     const field: unknown = Reflect.get(value, name);
-    if (typeof field === 'function' || fields.length === 20) continue;
+    if (fields.length === 20) break;
+    if (typeof field === 'function') continue;
     const text = typeof field !== 'object' || field === null ? String(field) : depth > 0 && fieldsOf(field, depth - 1);
     if (text) fields.push(`${name}: ${cut(text, LIMITS.errorChars)}`);
   }

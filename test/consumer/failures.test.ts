@@ -43,7 +43,9 @@ test('RetryAfter sets the delay, and PermanentError skips the retries', async ()
 
 test('a handler may throw anything', async () => {
   const { queue } = await testQueue({ ordering: 'none', maxAttempts: 1 });
-  const thrown = [undefined, null, Object.create(null), Symbol('s'), '\0\ud800'.repeat(1000)];
+  const { proxy, revoke } = Proxy.revocable({}, {});
+  revoke();
+  const thrown = [proxy, undefined, null, Object.create(null), Symbol('s'), '\0\ud800'.repeat(1000)];
   await fill(queue, numbered(thrown.length));
   await queue.drain(async ({ json }) => Promise.reject(thrown[await json<number>()]));
   expect(await queue.stats()).toMatchObject({ dead: thrown.length, waiting: 0 });

@@ -16,6 +16,14 @@ test.each([
   ['a plain object', { status: 502, body: { id: 1n } }, '{ status: 502, body: { id: 1 } }'],
   ['a Response', new Response(null, { status: 503 }), expect.stringMatching(/^Response .*status: 503/)],
   ['nothing', undefined, 'undefined'],
+  ['an error without a stack', Object.assign(new Error('Bare'), { stack: undefined }), 'Bare'],
+  ['an object with a text of its own', { toString: () => 'Quota used up' }, 'Quota used up'],
+  ['bytes', Buffer.from('No such file'), 'No such file'],
+  [
+    'more causes than are kept',
+    [...'abcdefgh'].reduceRight((cause, text) => new Error(text, { cause }), new Error('z')),
+    'a: b: c: d: e: f: … [cut]',
+  ],
   [
     'a value that cannot be read',
     new Proxy({}, { get: () => Promise.any.call(1) }),
