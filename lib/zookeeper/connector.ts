@@ -41,6 +41,7 @@ export class Connector {
   #connecting = false;
   /** Connections in a row that the server accepted and then answered nothing on. */
   #unanswered = 0;
+  #unreachableAt = -Infinity;
   #turn = 0;
   #zxid = 0n;
 
@@ -91,7 +92,9 @@ export class Connector {
       const failed = await this.#dial(resuming, round, !resuming && newSessionFailures >= this.#servers.length);
       if (!failed) continue;
       if (!resuming) newSessionFailures++;
-      if (++failures % this.#servers.length === 0) await this.#backOff(round);
+      if (++failures % this.#servers.length > 0) continue;
+      this.#unreachableAt = performance.now();
+      await this.#backOff(round);
     }
     this.#connecting = false;
   }
@@ -155,6 +158,7 @@ export class Connector {
       this.#session ?? new LiveSession(this.#config, credentials, sent, () => this.#timedOut(session));
     session.confirm(sent);
     session.connection = connection;
+    session.unreachableAt = this.#unreachableAt;
     connection.events = {
       answered: () => {
         this.#unanswered = 0;

@@ -23,6 +23,7 @@ export class LiveSession implements Session {
   readonly signal: AbortSignal = this.#controller.signal;
   /** The connection that carries the session, or that did last. */
   connection: ServerConnection | undefined;
+  unreachableAt = -Infinity;
   readonly #config: ZooKeeperConfig;
   readonly #onTimeout: () => void;
   readonly #ephemerals = new EphemeralBudget();

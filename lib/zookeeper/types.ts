@@ -47,6 +47,8 @@ export interface Session {
   readonly timeoutMs: number;
   /** Aborted with `LEASE_LOST` no later than the server could have expired the session. */
   readonly signal: AbortSignal;
+  /** When its client last failed to reach every server, on the clock of `performance.now()`. It may predate the session. */
+  readonly unreachableAt: number;
   /** Looks at the clocks now, and aborts `signal` if need be: after a freeze, timers fire too late to be trusted. */
   alive(): boolean;
 }
