@@ -1,9 +1,10 @@
 import { onAbort } from '../core/abort.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import { DeadWorkers } from './dead-workers.ts';
 import type { Endings } from './endings.ts';
-import type { ConsumerOptions } from './partition-consumer.ts';
-import { PartitionConsumer } from './partition-consumer.ts';
+import { type ConsumerOptions, PartitionConsumer, type SharedParts } from './partition-consumer.ts';
+
 /** The parts of a queue that consuming it takes. */
 export interface ConsumedQueue {
   queue: QueueMetadata;
@@ -18,10 +19,16 @@ export class Consumer {
 
   constructor({ partitions, endings }: ConsumedQueue, options: ConsumerOptions) {
     this.#options = options;
+    const shared: SharedParts = {
+      endings,
+      deadWorkers: new DeadWorkers(partitions),
+      afterTurn: (claimed) => this.#afterTurn(claimed),
+      leaveIdleLists: () => Promise.all(this.#loops.map(({ idleList }) => idleList.leave())).then(() => this.wake()),
+    };
     // Each consumer starts at a random partition, so that consumers spread over them.
     const start = Math.floor(Math.random() * partitions.length);
     this.#loops = [...partitions.slice(start), ...partitions.slice(0, start)].map(
-      (partition) => new PartitionConsumer(partition, endings, options, (claimed) => this.#afterTurn(claimed)),
+      (partition) => new PartitionConsumer(partition, options, shared),
     );
   }
 
@@ -50,7 +57,7 @@ export class Consumer {
   #afterTurn(claimed: boolean): void {
     const { slots, receiver } = this.#options;
     // A consumer with no slot left has to think about leaving the idle lists of its other partitions too.
-    if (claimed && slots.full) for (const loop of this.#loops) if (loop.listed) loop.wake();
+    if (claimed && slots.full) for (const loop of this.#loops) if (loop.idleList.joined) loop.wake();
     if (this.#loops.some((loop) => loop.tasks > 0)) return;
     receiver.onIdle(this.idle);
     if (!receiver.accepting()) for (const loop of this.#loops) loop.close();

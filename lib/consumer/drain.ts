@@ -99,6 +99,7 @@ class DrainBudget implements DrainControl {
 
   /** How long it may go on claiming. */
   claimingLeft(queue: QueueMetadata | undefined): number {
+    if (this.deadline === undefined) return Infinity;
     const timeoutMs = queue?.settings.handlerTimeoutMs;
     // A timeout that is longer than the drain must not keep it from ever starting.
     const expectedMs = Math.max(this.#longestMs * BUDGET_FACTOR, timeoutMs ? this.#totalMs / 2 : 0);
@@ -112,9 +113,9 @@ class DrainBudget implements DrainControl {
     return false;
   }
 
-  onHandled(tookMs: number): void {
-    this.#longestMs = Math.max(this.#longestMs, tookMs);
+  onHandled(startedAt: number): void {
     this.activeAt = performance.now();
+    this.#longestMs = Math.max(this.#longestMs, this.activeAt - startedAt);
   }
 
   onIdle(): void {

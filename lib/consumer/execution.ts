@@ -10,7 +10,7 @@ import { Delivery, type Reading } from '../storage/message-view.ts';
 import { corruption, isIntact, type StoredMessage } from '../storage/segment.ts';
 import type { Endings } from './endings.ts';
 import type { HandlerAdapter, HandlerCall, HandlerResult } from './handler.ts';
-import { handlerCalls } from './handler.ts';
+import { runHandler } from './handler.ts';
 import type { PartitionConsumer } from './partition-consumer.ts';
 import type { ConsumerSession } from './session.ts';
 import { leaseLost } from './session.ts';
@@ -27,7 +27,8 @@ export interface WorkerParts {
   accepting(): boolean;
   /** Has every partition look for work, in whichever session the worker is by now. */
   wake(): void;
-  onHandled(tookMs: number): void;
+  /** `startedAt` is on the clock of `performance.now()`. */
+  onHandled(startedAt: number): void;
   onIdle(): void;
   onError(error: unknown): void;
 }
@@ -186,9 +187,7 @@ export class Execution implements Reading {
     this.#timeoutMs = this.source.partition.queue.settings.handlerTimeoutMs ?? Infinity;
     if (this.#timeoutMs < Infinity) this.#timer = setTimeout(() => this.#timeOut(), this.#timeoutMs);
     const messages = items.map(({ message }) => message);
-    void handlerCalls
-      .run(this.#call, worker.handler.handle, messages)
-      .then((results) => this.#afterHandler(items, results));
+    runHandler(this.#call, worker.handler, messages, (results) => this.#afterHandler(items, results));
   }
 
   #timeOut(): void {
@@ -197,7 +196,7 @@ export class Execution implements Reading {
 
   #stopClock(): void {
     clearTimeout(this.#timer);
-    this.#context.worker.onHandled(performance.now() - this.#startedAt);
+    this.#context.worker.onHandled(this.#startedAt);
   }
 
   #afterHandler(items: Item[], results: HandlerResult[]): void {

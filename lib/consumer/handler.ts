@@ -9,8 +9,9 @@ export type HandlerResult = { error: unknown } | { value: unknown };
 /** A user's handler of either kind, as a worker calls it. */
 export interface HandlerAdapter {
   maxMessages: number;
-  /** One result for each message. It never throws. */
-  handle(messages: Message[]): Promise<HandlerResult[]>;
+  call(messages: Message[]): unknown;
+  /** Turns what the call gave or threw into one result for each message. It never throws. */
+  resultsOf(ending: HandlerResult, messages: Message[]): HandlerResult[];
 }
 
 export interface HandlerCall {
@@ -20,22 +21,35 @@ export interface HandlerCall {
 }
 
 /** Follows each handler through what it awaits. All workers share it, since Node pays for each one on every promise. */
-export const handlerCalls = new AsyncLocalStorage<HandlerCall>();
+const handlerCalls = new AsyncLocalStorage<HandlerCall>();
+
+/** Calls a handler, and `onEnd` once it has ended. It is not async, because that would add three promises a message. */
+export function runHandler(
+  call: HandlerCall,
+  handler: HandlerAdapter,
+  messages: Message[],
+  onEnd: (results: HandlerResult[]) => void,
+): void {
+  const threw = (error: unknown): void => onEnd(handler.resultsOf({ error }, messages));
+  try {
+    const running = Promise.resolve(handlerCalls.run(call, handler.call, messages));
+    void running.then((value) => onEnd(handler.resultsOf({ value }, messages)), threw);
+  } catch (error) {
+    queueMicrotask(() => threw(error));
+  }
+}
+
+/** The worker whose running handler has led to this call, if one has. */
+export function callingWorker(): object | undefined {
+  const call = handlerCalls.getStore();
+  return call?.running ? call.worker : undefined;
+}
 
 const batchResultSchema = z.strictObject({ failed: z.array(z.string()) }).optional();
 
 export function singleHandler(handler: Handler): HandlerAdapter {
   requireFunction(handler);
-  return {
-    maxMessages: 1,
-    async handle([message]) {
-      try {
-        return [{ value: await handler(message as Message) }];
-      } catch (error) {
-        return [{ error }];
-      }
-    },
-  };
+  return { maxMessages: 1, call: (messages) => handler(messages[0] as Message), resultsOf: (ending) => [ending] };
 }
 
 /** One of our own batch handlers throws this to fail some messages, each with its own error, and finish the rest. */
@@ -47,29 +61,34 @@ export function batchHandler(handler: BatchHandler, maxMessages: number): Handle
   requireFunction(handler);
   return {
     maxMessages,
-    async handle(messages) {
+    call: (messages) => handler([...messages]),
+    resultsOf(ending, messages) {
       try {
-        const failed = failedIds(await handler([...messages]), messages);
-        const error = new Error('The handler listed it as failed.');
-        return messages.map(({ id }) => (failed.has(id) ? { error } : { value: undefined }));
+        const failed =
+          'value' in ending ? listedFailures(ending.value, messages) : thrownFailures(ending.error, messages);
+        return messages.map(({ id }) => (failed.has(id) ? { error: failed.get(id) } : { value: undefined }));
       } catch (error) {
-        if (!(error instanceof PartialFailure)) return messages.map(() => ({ error }));
-        return messages.map(({ id }) => (error.byId.has(id) ? { error: error.byId.get(id) } : { value: undefined }));
+        return messages.map(() => ({ error }));
       }
     },
   };
 }
 
+function thrownFailures(error: unknown, messages: Message[]): Map<string, unknown> {
+  return error instanceof PartialFailure ? error.byId : new Map(messages.map(({ id }) => [id, error]));
+}
+
 /** Anything unclear fails the batch, because to take it for success could lose a message. */
-function failedIds(result: unknown, messages: Message[]): Set<string> {
+function listedFailures(result: unknown, messages: Message[]): Map<string, unknown> {
   const parsed = batchResultSchema.safeParse(result);
   if (!parsed.success) {
     throw new BucketlineError('INVALID_INPUT', 'A batch handler must return nothing, or { failed: [id, …] }.');
   }
-  const failed = new Set(parsed.data?.failed);
+  const failed = parsed.data?.failed ?? [];
   const ids = new Set(messages.map(({ id }) => id));
-  const unknown = [...failed].find((id) => !ids.has(id));
-  if (unknown === undefined) return failed;
+  const unknown = failed.find((id) => !ids.has(id));
+  const error = failed.length > 0 && new Error('The handler listed it as failed.');
+  if (unknown === undefined) return new Map(failed.map((id) => [id, error]));
   throw new BucketlineError(
     'INVALID_INPUT',
     `The handler listed ${quote(unknown)} as failed, which is not in its batch.`,

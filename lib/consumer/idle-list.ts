@@ -60,7 +60,10 @@ export class IdleList {
   }
 
   async findPlace(deadline: Deadline): Promise<void> {
-    if (this.joined) this.#place = await this.#watched.get(true, deadline);
+    if (!this.joined) return;
+    const place = await this.#watched.get(true, deadline);
+    // The consumer may have left the list meanwhile, for work in another partition.
+    if (this.joined) this.#place = place;
   }
 
   /**

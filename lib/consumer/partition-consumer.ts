@@ -6,19 +6,22 @@ import { claim } from '../ledger/claim.ts';
 import type { Change, Ledger } from '../ledger/ledger.ts';
 import { beginChange, nextChange } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
-import type { Expiry, LostLease, Outcome, Verdict } from '../ledger/settle.ts';
+import type { Expiry, LostLease, Moment, Outcome, Verdict } from '../ledger/settle.ts';
 import { expire, pardon, settle } from '../ledger/settle.ts';
 import type { LedgerSnapshot } from '../ledger/store.ts';
 import { BackgroundTasks } from './background-tasks.ts';
+import type { DeadWorkers } from './dead-workers.ts';
 import type { ConsumerEvent, Decision } from './decide.ts';
 import { decide, INITIAL_STATE, lowestStartable, mayClaim } from './decide.ts';
 import type { Endings } from './endings.ts';
+import type { IdleList } from './idle-list.ts';
 import type { PartitionSnapshot } from './partition-watcher.ts';
 import { PartitionWatcher } from './partition-watcher.ts';
 import { writeAsConsumer } from './presence.ts';
 import type { ConsumerSession } from './session.ts';
 import type { Slots } from './slots.ts';
 import { TIMING } from './timing.ts';
+
 /** What the engine works for: a worker during one session, or one request for leases. */
 export interface Receiver {
   /** Whether it takes new messages. Once it does not and nothing is running, the engine stops. */
@@ -48,6 +51,15 @@ export interface ConsumerOptions {
   waits: boolean;
 }
 
+/** What the loops of one consumer share. */
+export interface SharedParts {
+  endings: Endings;
+  deadWorkers: DeadWorkers;
+  afterTurn(claimed: boolean): void;
+  /** Leaves the idle list of every partition, and has each loop join again when it next finds no work. */
+  leaveIdleLists(): Promise<void>;
+}
+
 const NOTHING_CLAIMED: Claimed = { claims: [], loads: [], more: false };
 
 /** The loop of one consumer in one partition. Each turn stores its outcomes and its next claims in one write. */
@@ -56,7 +68,7 @@ export class PartitionConsumer {
   /** Its tasks, counting those whose claims are being written. */
   tasks = 0;
   readonly #options: ConsumerOptions;
-  readonly #onTurn: (claimed: boolean) => void;
+  readonly #shared: SharedParts;
   readonly #notifier = new Notifier();
   readonly #watcher: PartitionWatcher;
   readonly #background: BackgroundTasks;
@@ -64,15 +76,17 @@ export class PartitionConsumer {
   #state = INITIAL_STATE;
   /** Since when the lower priorities have waited for due messages of a higher one to be moved. */
   #heldSince: number | undefined;
+  /** Isolated suspects wait until then, so that the other suspects of every partition start first. */
+  #isolatedFrom = 0;
   #turnStartedAt = 0;
   #phase: 'running' | 'closing' | 'over' = 'running';
 
-  constructor(partition: Partition, endings: Endings, options: ConsumerOptions, onTurn: (claimed: boolean) => void) {
+  constructor(partition: Partition, options: ConsumerOptions, shared: SharedParts) {
     this.partition = partition;
     this.#options = options;
-    this.#onTurn = onTurn;
+    this.#shared = shared;
     this.#watcher = new PartitionWatcher(partition, options.session, this.#notifier);
-    this.#background = new BackgroundTasks(partition, endings, options.session, {
+    this.#background = new BackgroundTasks(partition, shared.endings, options.session, {
       moved: () => this.#watcher.invalidate(),
       loaded: () => this.wake(),
       moveFailed: (error) => options.receiver.onError(error),
@@ -85,8 +99,8 @@ export class PartitionConsumer {
     return this.#state.idle && !this.#notifier.pending && !this.#background.busy;
   }
 
-  get listed(): boolean {
-    return this.#watcher.idleList.joined;
+  get idleList(): IdleList {
+    return this.#watcher.idleList;
   }
 
   wake(): void {
@@ -130,7 +144,7 @@ export class PartitionConsumer {
       this.#noteSlowTurn();
       // While this partition is losing races, a second one that tried for the same slot would only lose more.
       if (this.#state.conflicts === 0) slots.offer();
-      this.#onTurn(claimed);
+      this.#shared.afterTurn(claimed);
       if (this.#phase === 'closing' && this.#reports.length === 0 && !this.#background.moving) break;
       this.#notifier.notifyIn(this.#watcher.watching === 'none' ? TIMING.standbyRereadMs : REREAD_MS);
       await this.#notifier.wait();
@@ -156,12 +170,16 @@ export class PartitionConsumer {
       hasWork: this.#reports.length + lostLeases.size > 0 || this.#room() > 0,
       reviewDue: watcher.invalidated,
       accepting: receiver.accepting(),
-      listed: this.listed,
+      listed: this.idleList.joined,
     });
     if (!look) return false;
 
     const snapshot = await watcher.look(this.#reports.length > 0, deadline);
     if (snapshot.changedByOthers) receiver.review?.(this, snapshot.before.ledger);
+    const suspectsHeld =
+      snapshot.gone.length > 0 ? await this.#shared.deadWorkers.suspectsHeld(snapshot, deadline) : undefined;
+    if (suspectsHeld?.size) this.#isolatedFrom = performance.now() + TIMING.isolatedWaitMs;
+    const isolatedWaitMs = this.#isolatedFrom - performance.now();
     this.#noteSlowTurn();
     const room = this.#room();
     const pardoned = [...lostLeases];
@@ -169,15 +187,19 @@ export class PartitionConsumer {
     const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(
       snapshot,
       pardoned,
-      suspendedMs > 0 ? 0 : room,
+      suspectsHeld,
+      suspendedMs > 0 || room === 0 ? undefined : this.#demand(room, isolatedWaitMs > 0),
     );
 
+    const standsIn = claims.length > 0 && this.#standsIn(snapshot);
     const tasks = this.#reserve(claims);
     if (change.changed && !(await this.#store(snapshot, change, expiries, claims, tasks))) {
       await this.#handle({ type: 'conflict', tookMs: performance.now() - snapshot.readAt, random: Math.random() });
       return false;
     }
 
+    // If this consumer's handler did not yield either, nobody would be watching, so it makes way for the next.
+    if (standsIn) await this.#shared.leaveIdleLists();
     for (const lease of pardoned) lostLeases.delete(lease);
     if (room > 0) slots.served(this, !snapshot.alone && claims.length > 0);
     // This partition may have more work, so queue it for the next free slot.
@@ -190,7 +212,7 @@ export class PartitionConsumer {
       for (const task of tasks) task.run(this.#taskEnded);
     });
 
-    const timerDelayMs = watcher.idleList.second ? TIMING.timerCourtesyMs : 0;
+    const timerDelayMs = this.idleList.second ? TIMING.timerCourtesyMs : 0;
     const dueAt = this.#background.start(snapshot, change, loads, receiver.accepting() ? timerDelayMs : Infinity);
     await this.#handle({
       type: 'stored',
@@ -199,13 +221,13 @@ export class PartitionConsumer {
       claimedIsolated: claims.some(({ suspects }) => suspects && suspects.limit < Infinity),
       more,
       loading: loads.length > 0,
-      suspendedMs,
+      suspendedMs: Math.max(suspendedMs, isolatedWaitMs),
       wrote: change.changed,
       outcomesLeft: this.#reports.length > 0,
       dueInMs: Math.min(dueAt, nextChange(change.ledger, snapshot.now)) - snapshot.now,
       watching: watcher.watching,
       accepting: receiver.accepting(),
-      listed: this.listed,
+      listed: this.idleList.joined,
       waits,
     });
     return claims.length > 0;
@@ -214,7 +236,7 @@ export class PartitionConsumer {
   /** Asks `decide` what follows from an event, and does it. */
   async #handle(event: ConsumerEvent): Promise<Decision> {
     const { signal } = this.#options.session;
-    const { idleList } = this.#watcher;
+    const { idleList } = this;
     const decision = decide(this.#state, event, performance.now());
     this.#state = decision.state;
     if (decision.wakeInMs === 0) this.wake();
@@ -225,8 +247,14 @@ export class PartitionConsumer {
     return decision;
   }
 
+  /** Whether it is the second watcher, and the first may have let work lie because its handler does not yield. */
+  #standsIn({ alone }: PartitionSnapshot): boolean {
+    const othersMayBeBusy = !alone || this.partition.queue.settings.partitions > 1;
+    return this.idleList.second && this.tasks === 0 && othersMayBeBusy;
+  }
+
   #noteSlowTurn(): void {
-    if (performance.now() - this.#turnStartedAt > TIMING.outageMs) this.#options.session.noteOutage();
+    if (performance.now() - this.#turnStartedAt > TIMING.outageMs) this.#options.session.noteStall();
   }
 
   /** How many slots this partition may fill now. */
@@ -237,16 +265,20 @@ export class PartitionConsumer {
     return 0;
   }
 
-  /** Settles this consumer's outcomes, ends the leases of those that are gone, and fills the room. */
+  #demand(room: number, withoutIsolated: boolean): Demand {
+    const demand = this.#options.receiver.demand(room, this.partition.index);
+    return withoutIsolated ? { ...demand, suspects: { count: Infinity, limit: Infinity } } : demand;
+  }
+
+  /** Settles this consumer's outcomes, ends the leases of those that are gone, and meets the demand. */
   #applyRules(
-    { before, present, ends, timers, now }: PartitionSnapshot,
+    { before, gone, ends, timers, now }: PartitionSnapshot,
     pardoned: LostLease[],
-    room: number,
+    suspectsHeld: Moment['suspectsHeld'],
+    demand: Demand | undefined,
   ): Claimed & { change: Change; verdicts: Verdict[]; expiries: Expiry[] } {
-    const { session, receiver } = this.#options;
     const { settings, record } = this.partition.queue;
-    const moment = { now, random: Math.random, afterOutage: session.afterOutage };
-    const isGone = (owner: string): boolean => owner !== session.workerId && present?.has(owner) === false;
+    const moment = { now, random: Math.random, outageAt: now - this.#options.session.sinceOutageMs, suspectsHeld };
     const lowest = lowestStartable(timers, this.#heldSince ?? now);
     this.#heldSince = lowest > 0 ? (this.#heldSince ?? now) : undefined;
     const view: LogView = {
@@ -259,11 +291,8 @@ export class PartitionConsumer {
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);
     pardon(change, pardoned);
-    const expiries = expire(change, isGone, settings, moment);
-    const claimed =
-      room > 0 && !record.paused
-        ? claim(change, receiver.demand(room, this.partition.index), view, settings, now)
-        : NOTHING_CLAIMED;
+    const expiries = expire(change, (owner) => gone.includes(owner), settings, moment);
+    const claimed = demand && !record.paused ? claim(change, demand, view, settings, now) : NOTHING_CLAIMED;
     return { ...claimed, change, verdicts, expiries };
   }
 
@@ -307,6 +336,6 @@ export class PartitionConsumer {
   }
 
   readonly #taskEnded = (): void => {
-    if (--this.tasks === 0) this.#onTurn(false);
+    if (--this.tasks === 0) this.#shared.afterTurn(false);
   };
 }

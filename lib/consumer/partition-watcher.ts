@@ -24,8 +24,8 @@ export interface PartitionSnapshot {
   timers: { log: Log; nextDue: number }[];
   /** Refuses a claim at a priority if a higher one has got messages that `ends` does not show. */
   guardsAbove(priority: number): Op[];
-  /** The workers that are present. They are read only if another worker holds a lease. */
-  present: ReadonlySet<string> | undefined;
+  /** The workers that hold leases here and are no longer present. */
+  gone: string[];
 }
 
 /** Reads a partition for one consumer, and notifies it of changes. It reads again only what a watch says has changed. */
@@ -115,7 +115,8 @@ export class PartitionWatcher {
     );
     if (owners.length === 0) this.#workers.close();
     const present = owners.length > 0 ? await this.#workers.get(watch, deadline) : undefined;
-    this.#ownerMissing = owners.some((owner) => !present?.has(owner));
+    const gone = [...new Set(owners)].filter((owner) => !present?.has(owner));
+    this.#ownerMissing = gone.length > 0;
 
     const now = await this.#partition.queue.now(deadline);
     // They are cleared only now, because a look that fails must not leave a lost lease unnoticed.
@@ -130,7 +131,7 @@ export class PartitionWatcher {
       ends,
       timers,
       guardsAbove,
-      present,
+      gone,
     };
   }
 

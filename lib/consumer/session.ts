@@ -16,27 +16,25 @@ export class ConsumerSession {
   readonly signal: AbortSignal;
   readonly #queue: QueueMetadata;
   readonly #controller = new AbortController();
-  #outageUntil = 0;
+  #stalledAt = -Infinity;
   #ended = false;
 
-  /** `afterOutage` says that the same worker has just lost a session. */
-  constructor(queue: QueueMetadata, zookeeper: Session, workerId?: string, afterOutage = false) {
+  constructor(queue: QueueMetadata, zookeeper: Session, workerId?: string) {
     this.zookeeper = zookeeper;
     this.workerId = workerId;
     this.signal = this.#controller.signal;
     this.#queue = queue;
-    if (afterOutage) this.noteOutage();
     setMaxListeners(0, this.signal);
   }
 
-  /** Says that ZooKeeper has just been out of reach. Other consumers are back within a session's timeout, or gone. */
-  noteOutage(): void {
-    this.#outageUntil = performance.now() + this.zookeeper.timeoutMs;
+  /** Says that ZooKeeper has just been slow to answer, which the connection itself may not have noticed. */
+  noteStall(): void {
+    this.#stalledAt = performance.now();
   }
 
-  /** While this holds, a lease that has run out costs its message no attempt. */
-  get afterOutage(): boolean {
-    return performance.now() < this.#outageUntil;
+  /** How long ago ZooKeeper was last out of reach. */
+  get sinceOutageMs(): number {
+    return performance.now() - Math.max(this.#stalledAt, this.zookeeper.unreachableAt);
   }
 
   /** Looks at the clock, so after a freeze it notices at once that the session is over. */

@@ -35,10 +35,12 @@ export const TIMING = {
   retryMs: 500,
   /** A turn that took this long has met an outage, which may have kept other consumers from reporting in time. */
   outageMs: 1000,
+  /** After a death, isolated suspects wait this long for the other partitions to claim those that are not isolated. */
+  isolatedWaitMs: 250,
 
   // Handlers
 
-  /** A worker times its handlers out itself. The stored deadline is this much later, for when the worker is frozen. */
+  /** A worker times its handlers out itself. The stored deadline is this much later, for when the worker is stuck. */
   deadlineGraceMs: 2000,
   /** Of a lease with a deadline, this much is kept for storing the outcome. */
   reportMs: 750,

@@ -10,7 +10,7 @@ import type { Stores } from '../storage/stores.ts';
 import type { ConsumedQueue } from './consumer.ts';
 import type { WorkerParts } from './execution.ts';
 import type { HandlerAdapter } from './handler.ts';
-import { handlerCalls } from './handler.ts';
+import { callingWorker } from './handler.ts';
 import { appear } from './presence.ts';
 import { ConsumerSession } from './session.ts';
 import { Slots } from './slots.ts';
@@ -31,7 +31,7 @@ export interface DrainControl {
   readonly waits: boolean;
   /** Whether there is still time for a handler. */
   hasTime(queue: QueueMetadata): boolean;
-  onHandled(tookMs: number): void;
+  onHandled(startedAt: number): void;
   /** Nothing is running, and nothing could be claimed. */
   onIdle(): void;
 }
@@ -55,6 +55,8 @@ export class WorkerLoop implements WorkerParts {
   readonly #source: QueueSource;
   readonly #drain: DrainControl | undefined;
   readonly #stopping = new AbortController();
+  /** The workers that have a handler waiting for this one to stop. No chain of them leads back to its start. */
+  readonly #waiters = new Set<WorkerLoop>();
   #session: WorkerSession | undefined;
   #fatal: BucketlineError | undefined;
 
@@ -65,6 +67,7 @@ export class WorkerLoop implements WorkerParts {
     this.waits = drain?.waits ?? true;
     this.#source = source;
     this.#drain = drain;
+    if (drain) this.#addCallerToWaiters();
     this.done = this.#run();
   }
 
@@ -73,14 +76,15 @@ export class WorkerLoop implements WorkerParts {
     return this.#session?.consumer.idle ?? true;
   }
 
-  /** Whether the caller is one of this worker's running handlers, which would wait for itself if it waited for `done`. */
+  /** Whether the caller is a handler that this worker waits for, be it its own or that of a worker that it awaits. */
   get calledByHandler(): boolean {
-    const call = handlerCalls.getStore();
-    return call?.worker === this && call.running;
+    const caller = callingWorker();
+    return caller instanceof WorkerLoop && this.#waitsFor(caller);
   }
 
   /** Lets running handlers finish, within the options' limits, and hands back the rest. */
   async stop({ timeoutMs, signal }: StopOptions = {}): Promise<void> {
+    this.#addCallerToWaiters();
     this.#stopping.abort();
     this.#session?.windDown();
     const abort = (): void => {
@@ -102,8 +106,8 @@ export class WorkerLoop implements WorkerParts {
     this.#session?.consumer.wake();
   }
 
-  onHandled(tookMs: number): void {
-    this.#drain?.onHandled(tookMs);
+  onHandled(startedAt: number): void {
+    this.#drain?.onHandled(startedAt);
   }
 
   onIdle(): void {
@@ -123,18 +127,27 @@ export class WorkerLoop implements WorkerParts {
     this.reporter.error(error, mistake);
   }
 
+  #addCallerToWaiters(): void {
+    const caller = callingWorker();
+    if (caller instanceof WorkerLoop && !this.#waitsFor(caller)) this.#waiters.add(caller);
+  }
+
+  #waitsFor(other: WorkerLoop): boolean {
+    return other === this || [...other.#waiters].some((waiter) => this.#waitsFor(waiter));
+  }
+
   async #run(): Promise<BucketlineError | undefined> {
     const { signal } = this.#stopping;
     const { zookeeper, timeoutMs } = this.#source.stores;
-    for (let lostSession = false; !signal.aborted; ) {
+    while (!signal.aborted) {
       try {
         this.consumed ??= await this.#source.open();
         const { queue } = this.consumed;
         const live = await zookeeper.session(within(timeoutMs, signal));
-        const session = new ConsumerSession(queue, live, await appear(queue, live), lostSession);
+        const session = new ConsumerSession(queue, live, await appear(queue, live));
         this.#session = new WorkerSession(this.consumed, session, this);
         await this.#session.run();
-        lostSession = true;
+
         if (queue.deleted) this.onError(undefined);
       } catch (error) {
         // A session that ends just as the worker joins it is no fault, since there will be another.

@@ -71,8 +71,15 @@ export class WorkerSession implements Receiver {
     const deadline = settings.handlerTimeoutMs
       ? clock.latest() + settings.handlerTimeoutMs + TIMING.deadlineGraceMs
       : 0;
-    const terms = { owner: this.#context.session.workerId as string, deadline, pulled: false };
-    return { batches, size: handler.maxMessages, ...slots.restrictions(partition), terms: () => terms };
+    const { workerId, zookeeper } = this.#context.session;
+    const terms = { owner: workerId as string, deadline, pulled: false };
+    return {
+      batches,
+      size: handler.maxMessages,
+      sessionMs: zookeeper.timeoutMs,
+      ...slots.restrictions(partition),
+      terms: () => terms,
+    };
   }
 
   taskFor(claim: Claim, source: PartitionConsumer): Task {
@@ -112,7 +119,7 @@ export class WorkerSession implements Receiver {
   #freeSlot({ claim, source, aborted }: Execution): void {
     this.#worker.slots.give(claim);
     // An aborted handler may have outlived its session, and a suspect holds up the isolated ones of any partition.
-    if (aborted || claim.suspects || !this.#context.session.alive()) this.#worker.wake();
+    if (aborted || claim.suspects) this.#worker.wake();
     else source.wake();
   }
 }

@@ -20,8 +20,8 @@ export class Worker extends EventEmitter<WorkerEvents> {
 
   /**
    * Claims no more, lets running handlers finish, and hands back the rest at no cost in attempts. After `timeoutMs`,
-   * or when `signal` is aborted, the running ones are aborted and handed back too. Inside one of its own handlers it
-   * resolves at once, and the worker stops when that handler has ended.
+   * or when `signal` is aborted, the running ones are aborted and handed back too. Inside a handler that it would
+   * wait for, it resolves at once, and the worker stops when that handler has ended.
    */
   async stop(options: StopOptions = {}): Promise<void> {
     const stopping = this.#loop.stop(parseInput(stopOptionsSchema, options, 'stop option'));

@@ -4,6 +4,7 @@ import {
   type Change,
   frontierOf,
   type GroupBacklog,
+  isChargedAtDeadline,
   isSolo,
   type Lease,
   type Ledger,
@@ -25,6 +26,8 @@ export interface Demand {
   suspects?: Suspects;
   /** Groups that it must not get, because a handler that it has aborted is still running them. */
   busyGroups?: string[];
+  /** A worker's session timeout, by which a lease is longer if its deadline would be charged. */
+  sessionMs?: number;
   terms(): Pick<Lease, 'owner' | 'deadline' | 'pulled'>;
 }
 
@@ -117,10 +120,11 @@ class Search {
   #active: number;
   #scanned = 0;
 
-  constructor(change: Change, demand: Demand, view: LogView, { ordering }: Policy, now: number) {
+  constructor(change: Change, demand: Demand, view: LogView, policy: Policy, now: number) {
+    const { ordering } = policy;
     const { backlogs } = change.ledger;
     this.#change = change;
-    this.#builder = new ClaimBuilder(change.ledger, demand, now);
+    this.#builder = new ClaimBuilder(change.ledger, demand, policy, now);
     this.result = { claims: this.#builder.claims, loads: [], more: false };
     this.#view = view;
     this.#ordering = ordering;
@@ -245,15 +249,17 @@ class ClaimBuilder {
   readonly claims: Claim[] = [];
   readonly #ledger: Ledger;
   readonly #demand: Demand;
+  readonly #policy: Policy;
   readonly #now: number;
   /** Leases made here that reach the end of their backlog, and so can take the group's next message too. */
   readonly #growing = new Map<GroupBacklog, { batch: Batch; part: Part }>();
   #filling: Batch | undefined;
   #suspects: Suspects | undefined;
 
-  constructor(ledger: Ledger, demand: Demand, now: number) {
+  constructor(ledger: Ledger, demand: Demand, policy: Policy, now: number) {
     this.#ledger = ledger;
     this.#demand = demand;
+    this.#policy = policy;
     this.#suspects = demand.suspects;
     this.#now = now;
   }
@@ -282,13 +288,14 @@ class ClaimBuilder {
     backlog.attempts++;
     backlog.retryAt = 0;
     const { owner, deadline, pulled } = batch.terms;
+    const extraMs = deadline > 0 && isChargedAtDeadline(backlog, this.#policy) ? this.#demand.sessionMs : 0;
     backlog.lease = {
       owner,
       token: batch.claim.token,
       count: offsets.length,
       last,
       since: this.#now,
-      deadline,
+      deadline: deadline + (extraMs ?? 0),
       pulled,
     };
     const part = { group: backlog.group, priority: backlog.priority, offsets, attempt: backlog.attempts };

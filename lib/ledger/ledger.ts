@@ -160,6 +160,15 @@ export function isBlocked({ state }: GroupBacklog, { onExhausted }: Pick<Setting
   return state === 'blocked' || (state === 'exhausted' && onExhausted === 'block');
 }
 
+/**
+ * A worker that misses a lease's deadline is either stuck or cut off, and only its session's timeout can tell which.
+ * The first such lease of a message is therefore ended at no cost. A later one, or that of its last attempt, is longer
+ * by that timeout, and is charged if its worker is still present.
+ */
+export function isChargedAtDeadline({ attempts, excused }: GroupBacklog, { maxAttempts }: Policy): boolean {
+  return excused > 0 || attempts >= maxAttempts;
+}
+
 /** When a retry or a deadline next makes the rules decide otherwise. */
 export function nextChange({ backlogs }: Ledger, now: number): number {
   return backlogs.reduce((next, { lease, retryAt }) => {

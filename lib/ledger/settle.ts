@@ -1,6 +1,13 @@
 import { cut } from '../core/handler-errors.ts';
 import { LIMITS } from '../core/limits.ts';
-import { backlogName, type Change, type Failure, type GroupBacklog, type Policy } from './ledger.ts';
+import {
+  backlogName,
+  type Change,
+  type Failure,
+  type GroupBacklog,
+  isChargedAtDeadline,
+  type Policy,
+} from './ledger.ts';
 
 // How leases end: by their owner's word, its death, or their deadline.
 
@@ -40,8 +47,10 @@ export interface Moment {
   now: number;
   /** From 0 to 1, for jitter. */
   random(): number;
-  /** ZooKeeper was lately out of reach, so the owner of a lease that has run out may have been unable to report. */
-  afterOutage?: boolean;
+  /** When ZooKeeper was last out of reach. The owner of an older lease may have been unable to report in time. */
+  outageAt?: number;
+  /** By worker that is gone, how many suspects it held in all partitions, where this is not the only one. */
+  suspectsHeld?: Map<string, number>;
 }
 
 /** A lease whose worker lost its session and lived on. `first` is the offset of its first message. */
@@ -89,17 +98,26 @@ export function expire(change: Change, isGone: (owner: string) => boolean, polic
       held.push(backlog);
       dead.set(lease.owner, held);
     } else if (lease.deadline > 0 && lease.deadline <= moment.now && roomForFailures(change) > 0) {
-      if (moment.afterOutage) excuse(change, backlog);
+      const charged = lease.pulled || isChargedAtDeadline(backlog, policy);
+      if (!charged || lease.since <= (moment.outageAt ?? -Infinity)) excuse(change, backlog);
       else fail(change, backlog, { error: RAN_OUT, retryAfterMs: 0 }, policy, moment);
       expiries.push({ owner: lease.owner, cause: 'timeout' });
     }
   }
   // All of one owner's leases go together, so that none looks as if it had run alone.
   for (const [owner, held] of [...dead].slice(0, roomForFailures(change))) {
-    takeOver(change, held, policy, moment);
+    const suspects = Math.max(suspectsLeasedTo(owner, held), moment.suspectsHeld?.get(owner) ?? 0);
+    takeOver(change, held, suspects, policy, moment);
     for (const _ of held) expiries.push({ owner, cause: 'takeover' });
   }
   return expiries;
+}
+
+export function suspectsLeasedTo(owner: string, backlogs: GroupBacklog[]): number {
+  return backlogs.reduce(
+    (sum, { suspects, lease }) => sum + (suspects > 0 && lease?.owner === owner ? lease.count : 0),
+    0,
+  );
 }
 
 /** Hands lost leases back, and clears their messages of suspicion if another worker has taken them over already. */
@@ -181,8 +199,10 @@ function settleLease(change: Change, backlog: GroupBacklog, outcome: Outcome, po
   change.changed = true;
   backlog.lease = undefined;
   if (finished > 0) {
-    change.ledger.finished += finished;
-    Object.assign(change.ledger.progress, { finishedAt: moment.now, setbacks: 0, firstSetbackAt: 0, lastSetbackAt: 0 });
+    const { ledger } = change;
+    const { failedAttempts } = ledger.progress;
+    ledger.finished += finished;
+    ledger.progress = { failedAttempts, finishedAt: moment.now, setbacks: 0, firstSetbackAt: 0, lastSetbackAt: 0 };
     pass(change, backlog, next, finished);
     // The claim charged only the head, so a later message of a batch is charged now that it is the one that failed.
     if (failure) backlog.attempts = 1;
@@ -201,8 +221,7 @@ function settleLease(change: Change, backlog: GroupBacklog, outcome: Outcome, po
  * suspects already are isolated: a worker runs only half as many of them at once, and so on with each death. A message
  * is charged once it has been the only suspect at two deaths running.
  */
-function takeOver(change: Change, held: GroupBacklog[], policy: Policy, moment: Moment): void {
-  const suspects = held.reduce((sum, { suspects, lease }) => sum + (suspects > 0 ? (lease?.count ?? 0) : 0), 0);
+function takeOver(change: Change, held: GroupBacklog[], suspects: number, policy: Policy, moment: Moment): void {
   noteSetback(change, moment.now, SETBACK_GAP_MS);
   // A message that dies for the second time may have caused the earlier death too, which was put down to another.
   if (held.some((backlog) => backlog.suspects > 0 && backlog.diedAmong === 0)) {

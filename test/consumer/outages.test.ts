@@ -186,3 +186,32 @@ test('a lease that runs out while ZooKeeper is away costs no attempt', async () 
   await until(async () => seen.length + (await queue.stats()).blockedGroups);
   expect(seen).toEqual(['a/2']);
 });
+
+test('a lease that runs out while ZooKeeper is away costs no attempt when the next consumer pulls too', async () => {
+  const { queue, distant } = await testQueue({ maxAttempts: 1 });
+  await fill(queue, ['a']);
+  const far = await distant();
+  const [{ leaseExpiresAt }] = await far.queue.lease({ leaseMs: 2000 });
+  far.zk.down();
+  await until(() => Date.now() > Number(leaseExpiresAt) + 100);
+  far.zk.up();
+  expect(await far.queue.lease({ leaseMs: 1000, waitMs: 2000 })).toMatchObject([{ attempt: 2 }]);
+  // This lease began after the outage, so it is charged.
+  await until(async () => (await far.queue.lease()) && (await queue.stats()).blockedGroups);
+});
+
+test.each([1, 2])(
+  'a worker that alone is cut off past its handlerTimeoutMs costs none of %i attempts',
+  async (maxAttempts) => {
+    const { queue, distant } = await testQueue({ maxAttempts, handlerTimeoutMs: 300, retryDelayMs: 0 });
+    await fill(queue, ['a']);
+    const far = await distant({ sessionTimeoutMs: 6000 });
+    far.queue.consume(() => far.zk.down()).on('error', () => {});
+    await settled(queue, { inFlight: 1 });
+    let failures = 0;
+    queue.consume(() => Promise.reject(new Error(`Failure ${++failures}`))).on('failed', () => {});
+    await settled(queue, { blockedGroups: 1 });
+    far.zk.up();
+    expect(await queue.blocked()).toMatchObject([{ error: `Failure ${maxAttempts}` }]);
+  },
+);

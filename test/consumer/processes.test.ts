@@ -1,5 +1,6 @@
 import { expect, test } from 'vitest';
 import type { Message } from '../../lib/index.ts';
+import { partitionOf } from '../../lib/storage/layout.ts';
 import { until } from '../harness/line.ts';
 import { SESSION_MS, workerProcess } from '../harness/worker-process.ts';
 import { aborted, fill, gate, numbered, settled, testQueue } from './fixture.ts';
@@ -108,4 +109,92 @@ test('after a worker is killed, all its groups go on at once beside a long job',
     { concurrency: 8 },
   );
   await settled(queue, { waiting: 2, inFlight: 1 });
+});
+
+test('workers that compute without yielding keep no message from an idle one', async () => {
+  const { line, queue, idle } = await testQueue({ ordering: 'none', partitions: 2 });
+  const options = { root: line.root, queue: 'jobs', concurrency: 2, sessionTimeoutMs: 20_000 };
+  const computing = await Promise.all(numbered(2).map(() => workerProcess(options)));
+  for (const [index, worker] of computing.entries()) {
+    worker.go();
+    await Promise.all([idle(index + 1, 0), idle(index + 1, 1)]);
+  }
+  const seen: string[] = [];
+  queue.consume(({ id }) => seen.push(id));
+  await Promise.all([idle(3, 0), idle(3, 1)]);
+  for (const count of [1, 2]) {
+    await queue.enqueue('block');
+    await until(() => computing.flatMap((worker) => worker.seen('start')).length + seen.length === count);
+  }
+  const before = seen.length;
+  for (const body of numbered(4)) await queue.enqueue(body);
+  await until(() => seen.length === before + 4);
+});
+
+test('a handler that never yields is charged for running past handlerTimeoutMs', async () => {
+  const { line, queue } = await testQueue({ handlerTimeoutMs: 100, maxAttempts: 1 });
+  await fill(queue, ['block']);
+  const worker = await workerProcess({ root: line.root, queue: 'jobs', sessionTimeoutMs: 4000 });
+  worker.go();
+  await until(() => worker.seen('start').length);
+  queue.consume(() => {});
+  await settled(queue, { blockedGroups: 1 });
+  expect(await queue.blocked()).toMatchObject([{ attempts: 1, error: expect.stringContaining('ran out') }]);
+});
+
+/** A queue with one message in each partition, and a way to kill a worker once it runs so many. */
+async function partitioned(bodies: string[]) {
+  const made = await testQueue({ ordering: 'group', partitions: bodies.length, maxAttempts: 1 });
+  const { line, queue } = made;
+  const groups = bodies.map((_, index) => numbered(200).find((group) => partitionOf(group, bodies.length) === index));
+  const enqueue = (index: number) => queue.enqueue(bodies[index], { group: groups[index] });
+  async function killAt(running: number) {
+    const worker = await workerProcess({ root: line.root, queue: 'jobs', concurrency: bodies.length });
+    worker.go();
+    await until(() => worker.seen('start').length === running);
+    worker.child.kill('SIGKILL');
+    await settled(queue, { workers: 0 });
+  }
+  return { line, queue, enqueue, killAt };
+}
+
+test('after a second death half of the long jobs run at once, whichever partitions they are in', {
+  timeout: 120_000,
+}, async () => {
+  const { queue, enqueue, killAt } = await partitioned(numbered(8, 'hold'));
+  for (let index = 0; index < 8; index++) await enqueue(index);
+  await killAt(8);
+  await killAt(8);
+  let [running, most] = [0, 0];
+  const half = gate();
+  const handler = async () => {
+    most = Math.max(most, ++running);
+    await half.opened;
+    running--;
+  };
+  queue.consume(handler, { concurrency: 8 });
+  await until(() => running === 4);
+  half.open();
+  await settled(queue);
+  expect(most).toBe(4);
+});
+
+test('a long job that has died twice is not charged for a killer in another partition', {
+  timeout: 120_000,
+}, async () => {
+  const { line, queue, enqueue, killAt } = await partitioned(['hold', 'kill']);
+  await enqueue(0);
+  await killAt(1);
+  const options = { root: line.root, queue: 'jobs', concurrency: 2 };
+  const second = await workerProcess(options);
+  second.go();
+  await until(() => second.seen('start').length);
+  await enqueue(1);
+  await second.ended;
+  await settled(queue, { workers: 0 });
+  const third = await workerProcess(options);
+  third.go();
+  await third.ended;
+  await settled(queue, { workers: 0 });
+  expect(await queue.drain(() => {})).toEqual({ completed: 2, failed: 0, remaining: 0 });
 });

@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { expect, test } from 'vitest';
+import type { Worker } from '../../lib/index.ts';
 import { testLine, until } from '../harness/line.ts';
 import { aborted, drained, fill, gate, HOUR_MS, numbered, settled, testQueue } from './fixture.ts';
 
@@ -152,6 +153,25 @@ test("a handler that stops another worker waits for that one's handlers", async 
   finish.open();
   await settled(queue);
   expect(events).toEqual(['finished', 'stopped']);
+});
+
+test('handlers of two workers may each stop both', async () => {
+  const { queue } = await testQueue({ ordering: 'none' });
+  await fill(queue, ['a', 'b']);
+  const together = gate();
+  const workers: Worker[] = numbered(2).map(() =>
+    queue.consume(() => together.opened.then(() => Promise.all(workers.map((worker) => worker.stop())))),
+  );
+  await settled(queue, { inFlight: 2 });
+  together.open();
+  await settled(queue, { waiting: 0, inFlight: 0, workers: 0 });
+});
+
+test('the handler of a drain may stop the worker whose handler awaits that drain', async () => {
+  const { queue } = await testQueue({ ordering: 'none' });
+  await fill(queue, ['a', 'b']);
+  const worker: Worker = queue.consume(() => queue.drain(() => worker.stop()));
+  await settled(queue, { waiting: 0, inFlight: 0, workers: 0 });
 });
 
 test('any number of calls may share a signal without a warning', async () => {

@@ -21,6 +21,7 @@ const worker = line.queue(queue).consume(
       await sleep(50);
       process.kill(process.pid, 'SIGKILL');
     }
+    if (body.startsWith('block')) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0);
     if (body.startsWith('hold')) await once(message.signal, 'abort');
     await sleep(body.startsWith('slow') ? 200 : 1);
     tell({ type: 'end', id, body, aborted: message.signal.aborted });

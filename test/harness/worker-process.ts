@@ -20,7 +20,7 @@ export interface WorkerEvent {
 
 /**
  * A connected process, which consumes once `go()` is called. A body that begins with `kill` kills it, one with `hold`
- * runs until its signal is aborted, and one with `slow` takes a moment.
+ * runs until its signal is aborted, one with `block` never yields, and one with `slow` takes a moment.
  */
 export async function workerProcess(options: {
   root: string;

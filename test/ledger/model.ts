@@ -90,7 +90,8 @@ export class Model {
       if (!died && (head.lease?.deadline || Infinity) > now) continue;
       for (const job of jobs) job.lease = undefined;
       if (!died) {
-        this.fail(head, now);
+        const wasExcused = head.attempts > head.charged + 1;
+        if (wasExcused || head.attempts >= this.policy.maxAttempts) this.fail(head, now);
         continue;
       }
       if (suspects === 1 && head.diedAmong === 1) this.fail(head, now + this.policy.retryDelayMs);
