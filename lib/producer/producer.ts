@@ -40,10 +40,9 @@ export class Producer {
   }
 
   async enqueueBatch(drafts: Draft[]): Promise<Enqueued[]> {
-    for (const [index, draft] of drafts.entries()) {
-      const refusal = this.#refusalOf(draft);
-      if (refusal) return this.#refuse(inBatch(refusal, index));
-    }
+    const refused = drafts.findIndex((draft) => this.#refusalOf(draft));
+    const refusal = refused >= 0 && this.#refusalOf(drafts[refused] as Draft);
+    if (refusal) return this.#refuse(inBatch(refusal, refused));
     const outcomes = new Array<BatchOutcome>(drafts.length);
     const chains = new Map<string | undefined, object>();
     const failedGroups: string[] = [];

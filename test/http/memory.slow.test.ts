@@ -8,6 +8,8 @@ import { testServe } from '../harness/serve.ts';
 const CALLERS = 200;
 const LARGE = randomBytes(4_000_000);
 const batchOf = (count, body) => JSON.stringify({ messages: Array(count).fill({ body }) });
+const badAttributes = (count) => ({ attributes: { ...Array(count).fill(1) } });
+const badBatch = (count, fields) => JSON.stringify({ messages: Array(count).fill(badAttributes(fields)) });
 const fill = (count, size) => async (queue) => {
   for (let sent = 0; sent < count; sent += 50)
     await queue.enqueueBatch(Array(50).fill({ body: LARGE.subarray(0, size) }));
@@ -31,6 +33,8 @@ test.each([
   ['unsigned webhooks of 4 MB', { path: 'webhooks', body: LARGE, anonymous: true, status: 404 }],
   ['batches of 4 MB', { path: 'batches', body: batchOf(1000, 'x'.repeat(4000)), status: 202 }],
   ['batches of 10,000 messages', { path: 'batches', body: batchOf(10_000, ''), status: 202 }],
+  ['batches with 320,000 mistakes', { path: 'batches', body: badBatch(10_000, 32), status: 400 }],
+  ['messages with 320,000 mistakes', { path: 'batches', body: badBatch(1, 320_000), status: 400 }],
   ['listings of 2 MB', { path: 'messages', method: 'GET', prepare: fill(100, 16_384), status: 200 }],
   [
     'long polls for large messages',

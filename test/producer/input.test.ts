@@ -105,6 +105,7 @@ test.each([
   [{ when: new Date(Number.NaN) }, 'an invalid Date at "when"'],
   [new Date(Number.NaN), 'an invalid Date'],
   [{ n: Object(Infinity) }, 'Infinity at "n"'],
+  [{ list: Object.assign(new Array(1), { total: 1 }) }, 'undefined at "list[0]"'],
   [{ list: Object.assign([1], { total: 1 }) }, 'an array with named properties at "list"'],
   [{ set: new Set([1]) }, 'Set at "set"'],
   [{ run() {} }, 'Function at "run"'],

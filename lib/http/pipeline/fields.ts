@@ -35,12 +35,37 @@ export function numeric<T extends z.ZodType>(schema: T): z.ZodType<z.output<T>> 
   return z.preprocess((text) => (/^-?\d+(\.\d+)?$/.test(String(text)) ? Number(text) : text), schema);
 }
 
-/** An array whose length is checked before its items, so that a huge one is refused quickly. */
-export function boundedArray<T extends z.ZodType>(item: T, min: number, max: number): z.ZodType<z.output<T>[]> {
+/** Counts the items of an array or a record before `schema` checks them, so that a huge one is refused quickly. */
+export function atMost<T extends z.ZodType>(max: number, schema: T): z.ZodType<z.output<T>> {
   return z.preprocess((value, context) => {
-    if (Array.isArray(value) && value.length > max) context.addIssue(`may hold at most ${max} items`);
+    if (typeof value === 'object' && Object.keys(value ?? {}).length > max)
+      context.addIssue(`may hold at most ${max} items`);
     return value;
-  }, z.array(item).min(min).max(max));
+  }, schema);
+}
+
+/** An array that is checked only up to its first bad item. A report on every item could take hundreds of megabytes. */
+export function boundedArray<T extends z.ZodType>(item: T, min: number, max: number): z.ZodType<z.output<T>[]> {
+  // This describes the items in openapi.json. It is a getter, so that a cold start does not pay for it.
+  const described = {
+    get items() {
+      return { ...z.toJSONSchema(item, { io: 'input' }), $schema: undefined };
+    },
+  };
+  const unchecked = z.array(z.unknown()).min(min).max(max, `may hold at most ${max} items`).meta(described);
+  return unchecked.transform((values, context) => {
+    const items: z.output<T>[] = [];
+    for (const value of values) {
+      const result = item.safeParse(value);
+      if (!result.success) {
+        const [issue] = result.error.issues;
+        context.addIssue({ code: 'custom', message: issue?.message, path: [items.length, ...(issue?.path ?? [])] });
+        return z.NEVER;
+      }
+      items.push(result.data);
+    }
+    return items;
+  });
 }
 
 /** A route with this as its `body` gets the bytes that were sent, and not parsed JSON. */

@@ -1,8 +1,9 @@
 import * as z from 'zod';
 import { HTTP_LIMITS } from '../../core/http-limits.ts';
+import { LIMITS } from '../../core/limits.ts';
 import { messageOptionsSchema, uploadOptionsSchema } from '../../core/options.ts';
 import { assertSeesFanIns } from '../pipeline/access.ts';
-import { base64, boundedArray, bytes, instant, numeric } from '../pipeline/fields.ts';
+import { atMost, base64, boundedArray, bytes, instant, numeric } from '../pipeline/fields.ts';
 import { type Route, route } from '../pipeline/route.ts';
 
 export const enqueuedSchema = z.object({
@@ -12,7 +13,10 @@ export const enqueuedSchema = z.object({
 
 const KEY_HEADER = { 'Idempotency-Key': 'A repeat under the same key stores nothing, and gets the first id.' };
 
-const options = messageOptionsSchema.extend({ deliverAt: instant.optional() });
+const options = messageOptionsSchema.extend({
+  deliverAt: instant.optional(),
+  attributes: atMost(LIMITS.attributes, messageOptionsSchema.shape.attributes.unwrap()).optional(),
+});
 const { group, priority, delayMs, deliverAt, attributes, contentType, fanIn } = options.shape;
 
 const messageQuery = z.strictObject({
