@@ -2,7 +2,6 @@ import { randomInt } from 'node:crypto';
 import type { Deadline } from '../core/deadline.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { Op } from '../zookeeper/index.ts';
-import type { Versioned } from '../zookeeper/records.ts';
 import { readRecord } from '../zookeeper/records.ts';
 import type { Log } from './log.ts';
 import type { PartitionLogs } from './partition-logs.ts';
@@ -49,31 +48,30 @@ export async function removalOfIds(log: Log, ids: string[], deadline: Deadline):
   return ids.length === 0 ? [] : [{ priority: log.priority, from: 0, to: (await log.tail(deadline)).end, ids }];
 }
 
-export async function readRemovals(partition: PartitionLogs): Promise<Removal[]> {
+export async function readRemovals({ queue, paths }: PartitionLogs): Promise<Removal[]> {
+  const { zookeeper } = queue.stores;
   const all: Removal[][] = [];
-  for await (const { value } of records(partition, () => partition.queue.deadline())) all.push(value);
+  for (const name of (await zookeeper.children(paths.removed, queue.deadline())) ?? []) {
+    all.push((await readRecord<Removal[]>(zookeeper, `${paths.removed}/${name}`, queue.deadline()))?.value ?? []);
+  }
   return all.flat();
 }
 
-/** Deletes the oldest records, as far as the logs no longer hold their messages. */
+/** Deletes the oldest records, as far as the logs no longer hold their messages, and their parent with the last. */
 export async function expireRemovals(partition: PartitionLogs, deadline: Deadline): Promise<void> {
-  for await (const { path, value, version } of records(partition, () => deadline)) {
+  const { zookeeper } = partition.queue.stores;
+  const parent = partition.paths.removed;
+  const names = await zookeeper.children(parent, deadline);
+  if (!names) return;
+  for (const name of names) {
+    const path = `${parent}/${name}`;
+    const { value = [], version } = (await readRecord<Removal[]>(zookeeper, path, deadline)) ?? {};
     for (const priority of new Set(value.map((removal) => removal.priority))) {
       const first = await partition.log(priority).firstRetained(deadline);
       if (value.some((removal) => removal.priority === priority && removal.to > first)) return;
     }
-    await partition.queue.stores.zookeeper.commit([{ op: 'delete', path, version }], deadline);
+    if (version !== undefined) await zookeeper.commit([{ op: 'delete', path, version }], deadline);
   }
-}
-
-async function* records(
-  { queue, paths }: PartitionLogs,
-  deadline: () => Deadline,
-): AsyncIterable<Versioned<Removal[]> & { path: string }> {
-  const { zookeeper } = queue.stores;
-  for (const name of (await zookeeper.children(paths.removed, deadline())) ?? []) {
-    const path = `${paths.removed}/${name}`;
-    const record = await readRecord<Removal[]>(zookeeper, path, deadline());
-    if (record) yield { ...record, path };
-  }
+  // This is refused if a record has just been added. A writer that finds the parent gone makes it again.
+  await zookeeper.commit([{ op: 'delete', path: parent }], deadline);
 }
