@@ -7,8 +7,6 @@ export type {
   Subject,
   Timeline,
 } from './admin/diagnosis.ts';
-export type { WhyOptions } from './admin/why/index.ts';
-export type { WorkerInfo } from './consumer/presence.ts';
 export type { Worker } from './consumer/worker.ts';
 export type { Barrier } from './coordination/barrier.ts';
 export { BarrierBrokenError, BarrierTimeoutError } from './coordination/errors.ts';
@@ -46,14 +44,14 @@ export type {
   PeekOptions,
   ReplayOptions,
   StopOptions,
+  SweepOptions,
   UploadOptions,
+  WhyOptions,
 } from './core/options.ts';
 export type { Settings, SettingsInput } from './core/settings.ts';
 export type * from './core/types.ts';
 export { connect } from './library/connect.ts';
 export type { Line } from './library/line.ts';
 export type { Queue } from './library/queue.ts';
-export type { SweepOptions } from './maintenance/sweep.ts';
-export type { QueueEvent } from './storage/history.ts';
 
-export type { ConnectOptions } from './storage/stores.ts';
+export type { ConnectOptions } from './storage/connect-options.ts';

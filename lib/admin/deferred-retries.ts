@@ -8,13 +8,13 @@ import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { encodeSegment, objectsOf, portable } from '../storage/segment.ts';
 import { BucketWriter, publish } from '../storage/segment-writer.ts';
 import {
+  afterTaking,
   type Delayed,
   type LoadedTimer,
   movedMessage,
   remainder,
   spentObjects,
   type TimerName,
-  without,
 } from '../storage/timers.ts';
 import type { Op } from '../zookeeper/index.ts';
 import type { Tally } from './steps.ts';
@@ -165,5 +165,5 @@ async function removal(
       ? [{ op: 'set', path, version, data: encodeRecord(smaller) }]
       : [{ op: 'delete', path, version }, ...(await timers.place(renamed, deadline))];
   const summary = await timers.summary(deadline);
-  return [...change, ...timers.changeSummary(summary, without(summary.value, [[timer, retries.length]], toLog))];
+  return [...change, ...timers.changeSummary(summary, afterTaking(summary.value, [[timer, retries.length]], toLog))];
 }

@@ -1,4 +1,4 @@
-import type { QueueEvent } from '../storage/history.ts';
+import type { QueueEvent } from '../core/types.ts';
 
 export const CAUSE_KINDS = [
   'paused',

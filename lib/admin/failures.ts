@@ -6,7 +6,7 @@ import type { BlockedMessage } from '../core/types.ts';
 import { retryNow } from '../ledger/intervene.ts';
 import { backlogName, emptyLedger, type GroupBacklog, isBlocked } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
-import { excuse } from '../ledger/settle.ts';
+import { endUncharged } from '../ledger/settle.ts';
 import type { StoredFailure } from '../ledger/store.ts';
 import { recordEvent } from '../storage/history.ts';
 import type { LogReader } from '../storage/log-reader.ts';
@@ -94,7 +94,7 @@ export async function release(queue: QueueMetadata, partitions: Partition[], id:
     if (!(await holds(reader, backlog, id))) continue;
     const released = await partition.ledger.change(queue.deadline(), (change) => {
       const held = change.ledger.backlogs.filter(({ lease }) => lease?.token === backlog.lease?.token);
-      for (const each of held) excuse(change, each);
+      for (const each of held) endUncharged(change, each);
       return held.length > 0;
     });
     if (!released) break;

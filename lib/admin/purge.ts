@@ -2,13 +2,13 @@ import type { Deadline } from '../core/deadline.ts';
 import { forgetSetbacks, hasEnded, purge as purgeLedger } from '../ledger/intervene.ts';
 import type { Change } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
-import { excuse } from '../ledger/settle.ts';
+import { endUncharged } from '../ledger/settle.ts';
 import { recordEvent } from '../storage/history.ts';
 import type { Log } from '../storage/log.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { recordRemovals, removalOfIds } from '../storage/removals.ts';
 import type { Timer, TimerName } from '../storage/timers.ts';
-import { compareDue, ownedObjects, without } from '../storage/timers.ts';
+import { afterTaking, compareDue, ownedObjects } from '../storage/timers.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import { sum } from './stats.ts';
@@ -46,7 +46,7 @@ async function purgeLogs(partition: Partition, tally: Tally): Promise<void> {
       const workers = new Set(await queue.stores.zookeeper.children(queue.paths.workers, deadline));
       const now = await queue.now(deadline);
       for (const backlog of change.ledger.backlogs)
-        if (backlog.lease && hasEnded(backlog.lease, workers, now)) excuse(change, backlog);
+        if (backlog.lease && hasEnded(backlog.lease, workers, now)) endUncharged(change, backlog);
       const result = purgeLedger(change, ends, BACKLOGS_PER_COMMIT);
       forgetSetbacks(change);
       ops.push(...(await recordRemovals(partition, result.removals, deadline)));
@@ -113,7 +113,7 @@ async function removeTimers(partition: Partition, log: Log, names: TimerName[], 
   const taken = doomed.map((timer): [Timer, number] => [timer, timer.waiting]);
   for (let tries = 0; tries < SUMMARY_TRIES; tries++) {
     const summary = await timers.summary(deadline);
-    const change = timers.changeSummary(summary, without(summary.value, taken, false));
+    const change = timers.changeSummary(summary, afterTaking(summary.value, taken, false));
     const commit = await queue.commit([...ops, ...change], deadline);
     if (commit.outcome === 'committed') return timers.objects.tidy(objects).then(() => doomed);
     if (commit.index < ops.length) break;

@@ -2,7 +2,7 @@
 import { CommanderError } from 'commander';
 import { messageOf } from '../core/errors.ts';
 import { createProgram } from './program.ts';
-import { EXIT, statusOf } from './shell/exit.ts';
+import { EXIT, exitStatusOf } from './shell/exit.ts';
 import { noteError, write } from './shell/output.ts';
 
 /** Reports an error in one line, and gives the exit status for it. */
@@ -10,7 +10,7 @@ function complain(error: unknown): number {
   // Commander has already printed its own errors.
   if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : EXIT.usage;
   noteError(messageOf(error));
-  return statusOf(error);
+  return exitStatusOf(error);
 }
 
 async function main(): Promise<void> {

@@ -1,7 +1,7 @@
 import { BatchError } from '../core/enqueue-errors.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { HTTP_LIMITS } from '../core/http-limits.ts';
-import { type Holder, type Prepared, prepare, prepareBatch } from './prepare.ts';
+import { type BodyHolder, type Prepared, prepare, prepareBatch } from './prepare.ts';
 import { firstRequestOf, MESSAGES_PER_REQUEST, sendBatch, sendOne } from './requests.ts';
 import { type Endpoint, isTransient, onAbort, pause } from './transport.ts';
 import type { BatchMessage, Enqueued } from './types.ts';
@@ -104,7 +104,7 @@ export class Batcher {
     return this.#calls.values().next().value;
   }
 
-  #holderOf(call: Call): Holder {
+  #holderOf(call: Call): BodyHolder {
     return {
       hold: (count, bytes) => {
         if (call.outcome) throw new Error('The call has ended.');

@@ -16,7 +16,7 @@ export interface Prepared {
 }
 
 /** Counts the memory that a call's messages take. */
-export interface Holder {
+export interface BodyHolder {
   hold(messages: number, bytes: number): void;
   /** A stream awaits this before it reads on. */
   waitForRoom(): Promise<void>;
@@ -25,7 +25,7 @@ export interface Holder {
 const BINARY = 'application/octet-stream';
 
 /** All but a stream is copied before the first `await`, so the caller may change it as soon as the call returns. */
-export async function prepare({ body, ...given }: BatchMessage, holder: Holder): Promise<Prepared> {
+export async function prepare({ body, ...given }: BatchMessage, holder: BodyHolder): Promise<Prepared> {
   const text = JSON.stringify(checkOptions(given));
   holder.hold(1, text.length);
   const [blob, contentType] = isStream(body) ? [await readStream(body, holder), BINARY] : encodeBody(body);
@@ -36,7 +36,7 @@ export async function prepare({ body, ...given }: BatchMessage, holder: Holder):
   return { blob, options, ownKey: given.idempotencyKey === undefined };
 }
 
-export async function prepareBatch(batch: BatchMessage[], holder: Holder): Promise<Prepared[]> {
+export async function prepareBatch(batch: BatchMessage[], holder: BodyHolder): Promise<Prepared[]> {
   if (!Array.isArray(batch) || Array.from(batch).some((message) => typeof message !== 'object' || !message)) {
     throw invalid('A batch is an array of { body, ...options }.');
   }
@@ -58,7 +58,7 @@ function encodeBody(body: Body): [blob: Blob, contentType: string] {
   return [new Blob([text]), 'application/json'];
 }
 
-async function readStream(stream: AsyncIterable<unknown>, holder: Holder): Promise<Blob> {
+async function readStream(stream: AsyncIterable<unknown>, holder: BodyHolder): Promise<Blob> {
   markAsRead(stream);
   guard(stream);
   const chunks: Blob[] = [];

@@ -144,7 +144,7 @@ function afterStoring(state: ConsumerState, event: Stored, now: number): Decisio
     watching === 'none' ? Infinity : event.dueInMs + 1,
     event.suspendedMs > 0 ? event.suspendedMs + 1 : Infinity,
     // Its own write has used up its watch on the ledger, and another look sets a new one.
-    foundAll && wrote && watching === 'all' ? TIMING.courtesyMs : Infinity,
+    foundAll && wrote && watching === 'all' ? TIMING.standbyDelayMs : Infinity,
   );
   const idle = foundAll || !mayClaim(state, accepting, now);
   return {

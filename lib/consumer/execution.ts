@@ -65,9 +65,9 @@ export class Execution implements Reading {
   /** Its leases should still be in the ledger, because no outcome has been reported. */
   holding = true;
   readonly #context: ExecutionContext;
-  /** It is apart from the execution, since a timer or socket that the handler makes keeps it alive. */
+  /** The call is an object of its own, since any timer or socket that the handler makes keeps it from being collected. */
   readonly #call: HandlerCall;
-  /** For each part of the claim, once they are fetched. */
+  /** The messages of each part of the claim, once they are fetched. */
   #items: Item[][] = [];
   #controller: AbortController | undefined;
   #aborted: BucketlineError | undefined;
@@ -88,7 +88,7 @@ export class Execution implements Reading {
     return this.#aborted !== undefined;
   }
 
-  /** Made when first asked for, since most handlers never do. */
+  /** The signal is made when it is first asked for, since most handlers never ask. */
   get signal(): AbortSignal {
     // After a freeze or a long computation no timer has fired yet, so this is what notices that time is up.
     this.#context.session.alive();

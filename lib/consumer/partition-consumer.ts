@@ -7,7 +7,7 @@ import type { Change, Ledger } from '../ledger/ledger.ts';
 import { beginChange, nextChange } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { Expiry, LostLease, Moment, Outcome, Verdict } from '../ledger/settle.ts';
-import { expire, pardon, settle } from '../ledger/settle.ts';
+import { expire, returnLostLeases, settle } from '../ledger/settle.ts';
 import type { LedgerSnapshot } from '../ledger/store.ts';
 import { BackgroundTasks } from './background-tasks.ts';
 import type { DeadWorkers } from './dead-workers.ts';
@@ -182,11 +182,11 @@ export class PartitionConsumer {
     const isolatedWaitMs = this.#isolatedFrom - performance.now();
     this.#noteSlowTurn();
     const room = this.#room();
-    const pardoned = [...lostLeases];
+    const lost = [...lostLeases];
     const suspendedMs = queue.suspendedUntil('consumers') - snapshot.now;
     const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(
       snapshot,
-      pardoned,
+      lost,
       suspectsHeld,
       suspendedMs > 0 || room === 0 ? undefined : this.#demand(room, isolatedWaitMs > 0),
     );
@@ -200,7 +200,7 @@ export class PartitionConsumer {
 
     // If this consumer's handler did not yield either, nobody would be watching, so it makes way for the next.
     if (standsIn) await this.#shared.leaveIdleLists();
-    for (const lease of pardoned) lostLeases.delete(lease);
+    for (const lease of lost) lostLeases.delete(lease);
     if (room > 0) slots.served(this, !snapshot.alone && claims.length > 0);
     // This partition may have more work, so queue it for the next free slot.
     if (room > 0 && room === claims.length) slots.enqueue(this);
@@ -212,7 +212,7 @@ export class PartitionConsumer {
       for (const task of tasks) task.run(this.#taskEnded);
     });
 
-    const timerDelayMs = this.idleList.second ? TIMING.timerCourtesyMs : 0;
+    const timerDelayMs = this.idleList.second ? TIMING.standbyMoveDelayMs : 0;
     const dueAt = this.#background.start(snapshot, change, loads, receiver.accepting() ? timerDelayMs : Infinity);
     await this.#handle({
       type: 'stored',
@@ -273,7 +273,7 @@ export class PartitionConsumer {
   /** Settles this consumer's outcomes, ends the leases of those that are gone, and meets the demand. */
   #applyRules(
     { before, gone, ends, timers, now }: PartitionSnapshot,
-    pardoned: LostLease[],
+    lost: LostLease[],
     suspectsHeld: Moment['suspectsHeld'],
     demand: Demand | undefined,
   ): Claimed & { change: Change; verdicts: Verdict[]; expiries: Expiry[] } {
@@ -290,7 +290,7 @@ export class PartitionConsumer {
 
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);
-    pardon(change, pardoned);
+    returnLostLeases(change, lost);
     const expiries = expire(change, (owner) => gone.includes(owner), settings, moment);
     const claimed = demand && !record.paused ? claim(change, demand, view, settings, now) : NOTHING_CLAIMED;
     return { ...claimed, change, verdicts, expiries };

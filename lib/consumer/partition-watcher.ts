@@ -54,7 +54,7 @@ export class PartitionWatcher {
   constructor(partition: Partition, session: ConsumerSession, notifier: Notifier) {
     const { queue } = partition;
     const { zookeeper } = queue.stores;
-    const soon = (): void => notifier.notifyIn(TIMING.courtesyMs);
+    const soon = (): void => notifier.notifyIn(TIMING.standbyDelayMs);
     this.idleList = new IdleList(partition, session.zookeeper, () => notifier.notify());
     this.#partition = partition;
     this.#workerId = session.workerId;
@@ -159,7 +159,7 @@ export class PartitionWatcher {
   }
 
   readonly #onLogChange = (): void => {
-    if (this.idleList.second) this.#notifier.notifyIn(TIMING.courtesyMs);
+    if (this.idleList.second) this.#notifier.notifyIn(TIMING.standbyDelayMs);
     else this.#notifier.notify();
   };
 

@@ -2,6 +2,7 @@ import { hostname } from 'node:os';
 import type { Deadline } from '../core/deadline.ts';
 import { hasCode } from '../core/errors.ts';
 import { encodeRecord } from '../core/record.ts';
+import type { WorkerInfo } from '../core/types.ts';
 import type { Change } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { Expiry } from '../ledger/settle.ts';
@@ -13,22 +14,15 @@ import type { CommitOptions, Op, Session } from '../zookeeper/index.ts';
 import { readRecord } from '../zookeeper/records.ts';
 import type { ConsumerSession } from './session.ts';
 
-export interface WorkerInfo {
-  id: string;
-  host: string;
-  pid: number;
-  since: Date;
-}
-
 type PresenceRecord = Pick<WorkerInfo, 'host' | 'pid'> & { since: number };
 
-/** For a write whose outcome matters for exactly as long as the session lives. */
+/** The options for a write whose outcome matters for exactly as long as the session lives. */
 export function whileAlive(session: Session): CommitOptions {
   return { session, signal: session.signal, endsAt: Infinity };
 }
 
 /** Makes a worker present for one session, under an id that is never used again. */
-export async function appear(queue: QueueMetadata, session: Session): Promise<string> {
+export async function createPresence(queue: QueueMetadata, session: Session): Promise<string> {
   const id = newId();
   const record: PresenceRecord = { host: hostname(), pid: process.pid, since: queue.clock.earliest() };
   const create: Op = { op: 'create', path: presencePath(queue, id), data: encodeRecord(record), ephemeral: true };
@@ -41,7 +35,7 @@ export async function appear(queue: QueueMetadata, session: Session): Promise<st
   }
 }
 
-export async function disappear(queue: QueueMetadata, { workerId, zookeeper }: ConsumerSession): Promise<void> {
+export async function deletePresence(queue: QueueMetadata, { workerId, zookeeper }: ConsumerSession): Promise<void> {
   if (workerId !== undefined) await deleteEphemeral(queue, presencePath(queue, workerId), zookeeper);
 }
 
@@ -97,7 +91,7 @@ export async function listWorkers(queue: QueueMetadata, deadline: Deadline): Pro
   return (await Promise.all(workers)).flat();
 }
 
-/** It can only fail by the session's end, which deletes the node too. */
+/** Deletes an ephemeral znode. It never throws, since only the session's end can fail it, and that deletes the znode too. */
 export async function deleteEphemeral(queue: QueueMetadata, path: string, session: Session): Promise<void> {
   const remove = (): Promise<{ outcome: string }> => {
     return queue.stores.zookeeper

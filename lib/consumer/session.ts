@@ -48,7 +48,7 @@ export class ConsumerSession {
     this.#controller.abort(reason);
   }
 
-  /** For when the presence is gone, or it can no longer be known what the consumer holds. */
+  /** Ends the session, because the presence is gone or it can no longer be known what the consumer holds. */
   end(): void {
     this.#ended = true;
     this.abort(leaseLost());

@@ -1,11 +1,11 @@
-/** Every delay and time limit of a consumer, in milliseconds. */
+/** The delays and time limits of a consumer's loop and its handlers, in milliseconds. */
 export const TIMING = {
   // Waiting for work
 
   /** A consumer that is not first in line waits this long after a change, so that the first one need not race it. */
-  courtesyMs: 20,
+  standbyDelayMs: 20,
   /** The second in line waits this long before it moves a due timer, since a move takes a few requests to S3. */
-  timerCourtesyMs: 200,
+  standbyMoveDelayMs: 200,
   /** A consumer with no free slot keeps its place in the idle list this long, since most handlers are quick. */
   busyMs: 50,
   /** A consumer far down the idle list watches only its neighbours, and reads again this often in case it missed one. */

@@ -11,7 +11,7 @@ import type { ConsumedQueue } from './consumer.ts';
 import type { WorkerParts } from './execution.ts';
 import type { HandlerAdapter } from './handler.ts';
 import { callingWorker } from './handler.ts';
-import { appear } from './presence.ts';
+import { createPresence } from './presence.ts';
 import { ConsumerSession } from './session.ts';
 import { Slots } from './slots.ts';
 import { TIMING } from './timing.ts';
@@ -144,7 +144,7 @@ export class WorkerLoop implements WorkerParts {
         this.consumed ??= await this.#source.open();
         const { queue } = this.consumed;
         const live = await zookeeper.session(within(timeoutMs, signal));
-        const session = new ConsumerSession(queue, live, await appear(queue, live));
+        const session = new ConsumerSession(queue, live, await createPresence(queue, live));
         this.#session = new WorkerSession(this.consumed, session, this);
         await this.#session.run();
 

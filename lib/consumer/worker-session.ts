@@ -9,7 +9,7 @@ import { Consumer } from './consumer.ts';
 import type { ExecutionContext, WorkerParts } from './execution.ts';
 import { Execution } from './execution.ts';
 import type { PartitionConsumer, Receiver, Task } from './partition-consumer.ts';
-import { disappear } from './presence.ts';
+import { deletePresence } from './presence.ts';
 import type { ConsumerSession } from './session.ts';
 import { leaseLost } from './session.ts';
 import { TIMING } from './timing.ts';
@@ -47,7 +47,7 @@ export class WorkerSession implements Receiver {
     });
     await this.consumer.run();
     session.end();
-    await disappear(this.#queue, session);
+    await deletePresence(this.#queue, session);
   }
 
   /** The worker is stopping, so messages that are still being fetched go back without waiting for S3. */

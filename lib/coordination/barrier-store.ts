@@ -12,7 +12,7 @@ import {
   gatheringPath,
   RoundStore,
 } from './barrier-round.ts';
-import { KEEP_MS, LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS, KEEP_MS } from './limits.ts';
 import * as named from './named-nodes.ts';
 import type { Parties } from './options.ts';
 import type { BarrierStatus } from './types.ts';
@@ -40,7 +40,8 @@ export class BarrierStore {
       const barrier = await this.#read({ ...deadline, fresh: true });
       if (barrier?.state.digest === parties.digest) {
         const rounds = (await zookeeper.stat(barrier.instance, deadline))?.numChildren ?? 0;
-        if (rounds < LIMITS.rounds) return new RoundStore(zookeeper, dir, gatheringPath(dir, barrier.state));
+        if (rounds < COORDINATION_LIMITS.rounds)
+          return new RoundStore(zookeeper, dir, gatheringPath(dir, barrier.state));
         throw new BucketlineError('OVERLOADED', `Barrier ${quote(name)} has ${rounds} rounds. Let some end first.`);
       }
       const names = encodeRecord(parties.names ?? []);

@@ -8,7 +8,7 @@ import { GATHERING, type Presence, type RoundRecord } from './barrier-round.ts';
 import { callIdOf, nodeOf, without } from './barrier-rules.ts';
 import { BarrierStore, NO_TOTALS } from './barrier-store.ts';
 import { BarrierBrokenError, BarrierTimeoutError } from './errors.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 import { commitUntilAnswered, directoryOf, increment, randomId } from './named-nodes.ts';
 import {
   type BarrierOptions,
@@ -174,8 +174,11 @@ class EnterCall {
     const count = commit.outcome === 'committed' ? commit.results[2]?.stat?.numChildren : undefined;
     attempt.arrived = commit.outcome === 'committed' || commit.reason === 'node-exists';
     attempt.mayHaveFilled = count === undefined || count >= parties.count;
-    if ((count ?? 0) <= LIMITS.children || !(await this.#withdraw(attempt, deadline))) return true;
-    throw new BucketlineError('OVERLOADED', `Barrier ${quote(name)} has ${LIMITS.children} callers. Try again later.`);
+    if ((count ?? 0) <= COORDINATION_LIMITS.children || !(await this.#withdraw(attempt, deadline))) return true;
+    throw new BucketlineError(
+      'OVERLOADED',
+      `Barrier ${quote(name)} has ${COORDINATION_LIMITS.children} callers. Try again later.`,
+    );
   }
 
   /** Says whether the member is out. If not, the round has stopped gathering, and may have let it in. */

@@ -5,9 +5,9 @@ import { decodeRecord } from '../core/record.ts';
 import type { Stores } from '../storage/stores.ts';
 import type { Op, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord } from '../zookeeper/records.ts';
-import type { Incoming, Verdict } from './fan-in-rules.ts';
+import type { ArrivalVerdict, Incoming } from './fan-in-rules.ts';
 import { ARRIVALS_PER_WRITE, countArrivals } from './fan-in-store.ts';
-import { KEEP_MS, LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS, KEEP_MS } from './limits.ts';
 import { childPaths, chunks, commitUntilAnswered, directoryOf, hashOf, randomId, readNamed } from './named-nodes.ts';
 
 /*
@@ -21,7 +21,7 @@ const REFUSED = '/fan-ins/refused';
 type Pending = { name: string; id: string | undefined; arrival: Arrival };
 type Refusal = Omit<RefusedArrival, 'refusedAt'>;
 
-const REFUSAL_REASONS: Partial<Record<Verdict, string>> = {
+const REFUSAL_REASONS: Partial<Record<ArrivalVerdict, string>> = {
   late: 'The fan-in was full or had timed out.',
   unlisted: 'The member is not among the parties.',
   stale: 'The message ended before this fan-in was created.',
@@ -74,7 +74,7 @@ export async function keepRefusals(
   { zookeeper, logger }: Stores,
   name: string,
   incoming: Incoming[],
-  verdicts: Promise<Verdict[]>,
+  verdicts: Promise<ArrivalVerdict[]>,
   deadline: Deadline,
 ): Promise<void> {
   let reasons: (string | undefined)[];
@@ -90,7 +90,7 @@ export async function keepRefusals(
     logger.error({ fanIn: name, member: arrival.member, reason }, 'A fan-in refused the arrival of a message');
     const stat = await zookeeper.stat(REFUSED, deadline);
     if (!stat) await zookeeper.ensure(REFUSED, deadline);
-    else if (stat.numChildren >= LIMITS.refusedArrivals) continue;
+    else if (stat.numChildren >= COORDINATION_LIMITS.refusedArrivals) continue;
     const refusal: Refusal = { name, ...arrival, reason };
     const create = createRecord(`${REFUSED}/${hashOf(JSON.stringify([name, arrival.member]))}`, refusal);
     await commitUntilAnswered(zookeeper, [create], deadline);

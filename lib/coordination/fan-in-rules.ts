@@ -1,7 +1,7 @@
 import { BucketlineError, messageOf } from '../core/errors.ts';
 import type { Arrival, FanInMessage, FanInOutcome, FanInSummary } from '../core/fan-in-types.ts';
 import { stringifyLossless } from '../core/json.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 import type { NamedState } from './named-nodes.ts';
 
 /** What a fan-in is made with. Making it again with anything else is a conflict. */
@@ -22,7 +22,7 @@ export interface FanInState extends NamedState, Definition {
 }
 
 /** A fan-in, and how many arrivals it has stored. With a count for parties, a race may have stored a few too many. */
-export interface Progress {
+export interface FanInProgress {
   state: FanInState;
   arrived: number;
 }
@@ -41,10 +41,10 @@ export interface Incoming {
   committed?: { at: number; fanInId: string | undefined };
 }
 
-export type Verdict = 'counted' | 'duplicate' | 'late' | 'unlisted' | 'stale';
+export type ArrivalVerdict = 'counted' | 'duplicate' | 'late' | 'unlisted' | 'stale';
 
 /** Says how long it is until the message is to be enqueued: 0 if that is due, and `Infinity` if it has been. */
-export function dueInMs({ state, arrived }: Progress, now: number): number {
+export function dueInMs({ state, arrived }: FanInProgress, now: number): number {
   if (state.fired) return Infinity;
   return arrived >= state.parties ? 0 : Math.max(0, state.createdAt + state.timeoutMs - now);
 }
@@ -54,14 +54,14 @@ export function dueInMs({ state, arrived }: Progress, now: number): number {
  * that arrive for the first time, and `replaced` for those whose stored failure gives way to a success.
  */
 export function admit(
-  { state, arrived }: Progress,
+  { state, arrived }: FanInProgress,
   stored: MemberRecord[],
   incoming: Incoming[],
   now: number,
-): { verdicts: Verdict[]; added: MemberRecord[]; replaced: MemberRecord[] } {
+): { verdicts: ArrivalVerdict[]; added: MemberRecord[]; replaced: MemberRecord[] } {
   const before = new Map(stored.map((record) => [record.member, record]));
   const [added, replaced] = [new Map<string, MemberRecord>(), new Map<string, MemberRecord>()];
-  const verdicts = incoming.map(({ arrival: { member, ...arrival }, committed }): Verdict => {
+  const verdicts = incoming.map(({ arrival: { member, ...arrival }, committed }): ArrivalVerdict => {
     if (committed && committed.fanInId !== state.id) return 'stale';
     const record = added.get(member) ?? replaced.get(member) ?? before.get(member);
     if (record?.arrival) {
@@ -105,15 +105,15 @@ export function asResult(value: unknown): unknown {
   if (value === undefined) return undefined;
   let json: string | undefined;
   try {
-    json = stringifyLossless(value, LIMITS.resultBytes);
+    json = stringifyLossless(value, COORDINATION_LIMITS.resultBytes);
   } catch (error) {
     const why = messageOf(error).split('\n')[0]?.slice(0, 200);
     throw new BucketlineError('INVALID_INPUT', `A fan-in's result must be a JSON value, and this is not: ${why}.`);
   }
   if (json === undefined) return undefined;
-  if (Buffer.byteLength(json) <= LIMITS.resultBytes) return JSON.parse(json);
+  if (Buffer.byteLength(json) <= COORDINATION_LIMITS.resultBytes) return JSON.parse(json);
   throw new BucketlineError(
     'TOO_LARGE',
-    `A fan-in's result may be at most ${LIMITS.resultBytes} bytes of JSON. Store it elsewhere and give its address.`,
+    `A fan-in's result may be at most ${COORDINATION_LIMITS.resultBytes} bytes of JSON. Store it elsewhere and give its address.`,
   );
 }

@@ -8,14 +8,14 @@ import type { Stores } from '../storage/stores.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, retryOnConflict } from '../zookeeper/records.ts';
 import {
+  type ArrivalVerdict,
   admit,
   type Definition,
+  type FanInProgress,
   type FanInState,
   type Incoming,
   type MemberRecord,
-  type Progress,
   summaryOf,
-  type Verdict,
 } from './fan-in-rules.ts';
 import { KEEP_MS } from './limits.ts';
 import {
@@ -38,7 +38,7 @@ import {
  * node the failures that a success has replaced.
  */
 
-export type FanInNode = NamedNode<FanInState> & Progress;
+export type FanInNode = NamedNode<FanInState> & FanInProgress;
 
 /** With results of the largest size, this many come to under a third of ZooKeeper's frame. */
 export const ARRIVALS_PER_WRITE = 32;
@@ -104,7 +104,7 @@ export function createFanIn(
   { zookeeper, markers }: Stores,
   { name, definition, members }: { name: string; definition: Definition; members: string[] },
   deadline: Deadline,
-): Promise<Progress & { created: boolean }> {
+): Promise<FanInProgress & { created: boolean }> {
   const dir = directoryOf('fan-ins', name);
   return retryOnConflict(`create fan-in ${quote(name)}`, deadline, async () => {
     const stored = await readFanIn(zookeeper, dir, { ...deadline, fresh: true });
@@ -141,7 +141,7 @@ export function countArrivals(
   name: string,
   incoming: Incoming[],
   deadline: Deadline,
-): Promise<Progress & { verdicts: Verdict[] }> {
+): Promise<FanInProgress & { verdicts: ArrivalVerdict[] }> {
   return retryOnConflict(`arrive at fan-in ${quote(name)}`, deadline, async () => {
     const fanIn = await requireFanIn(zookeeper, name, deadline);
     const { dir, instance, state } = fanIn;

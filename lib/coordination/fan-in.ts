@@ -14,15 +14,15 @@ import type { Op } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import { deliverPending, keepRefusals, listPending, preparePending } from './fan-in-arrivals.ts';
 import {
+  type ArrivalVerdict,
   asResult,
   type Definition,
   dueInMs,
+  type FanInProgress,
   failuresIn,
   type Incoming,
   messageFrom,
-  type Progress,
   summaryOf,
-  type Verdict,
 } from './fan-in-rules.ts';
 import {
   ARRIVALS_PER_WRITE,
@@ -116,7 +116,7 @@ export class FanIns {
   readonly #waits: Waits;
   readonly #stores: Stores;
   readonly #queues: FanInQueues;
-  readonly #arrivals: Coalescer<Incoming, { verdict: Verdict; fireError: unknown }>;
+  readonly #arrivals: Coalescer<Incoming, { verdict: ArrivalVerdict; fireError: unknown }>;
   readonly #deliveries: Coalescer<string, void>;
   readonly #timers = new Map<string, NodeJS.Timeout>();
 
@@ -220,7 +220,7 @@ export class FanIns {
   }
 
   /** Enqueues a fan-in's message if it is due, or else sets a timer for it. A failure is returned, not thrown. */
-  async #fireOrSchedule(name: string, deadline: Deadline, known?: Progress): Promise<unknown> {
+  async #fireOrSchedule(name: string, deadline: Deadline, known?: FanInProgress): Promise<unknown> {
     const { zookeeper, logger } = this.#stores;
     const dir = directoryOf('fan-ins', name);
     try {

@@ -1,7 +1,7 @@
 import { DAY_MS, HOUR_MS, MINUTE_MS } from '../core/limits.ts';
 
 /** Every bound of the coordination recipes. Each one's page in docs/ explains its own. */
-export const LIMITS = {
+export const COORDINATION_LIMITS = {
   nameBytes: 256,
   shards: 64,
   /** The children of any znode. A fan-in has two in its shard, and the other recipes one. */

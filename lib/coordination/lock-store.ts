@@ -6,7 +6,7 @@ import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { CommitMarkers } from '../zookeeper/commit-markers.ts';
 import type { Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 import * as named from './named-nodes.ts';
 import type { LockCaller, LockStatus } from './types.ts';
 import type { SessionDeadline } from './waits.ts';
@@ -202,7 +202,7 @@ export class LockStore {
   /** A program that locks each order or customer once would fill a shard, so idle locks are removed to make room. */
   async #makeRoom(deadline: Deadline): Promise<void> {
     const [zookeeper, shard] = [this.#zookeeper, posix.dirname(this.#dir)];
-    if (((await zookeeper.stat(shard, deadline))?.numChildren ?? 0) < LIMITS.children) return;
+    if (((await zookeeper.stat(shard, deadline))?.numChildren ?? 0) < COORDINATION_LIMITS.children) return;
     for (const dirs of named.chunks(await named.childPaths(zookeeper, shard, deadline))) {
       const removals = dirs.map((dir) => new LockStore(zookeeper, dir).removeIfIdle(Infinity, deadline));
       if ((await Promise.all(removals)).includes(true)) return;

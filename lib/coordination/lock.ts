@@ -2,7 +2,7 @@ import { onAbort, unlessAborted } from '../core/abort.ts';
 import { Coalescer } from '../core/coalescer.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { parseInput, quote } from '../core/input.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 import { type Contender, type Generation, LockStore } from './lock-store.ts';
 import { directoryOf } from './named-nodes.ts';
 import { type WaitOptions, waitOptionsSchema } from './options.ts';
@@ -59,8 +59,11 @@ export class Locks {
 
   async #join(name: string, store: LockStore, deadline: SessionDeadline): Promise<Contender | undefined> {
     const generation = await this.#generations.add(name, undefined, this.#waits.stores.timeoutMs);
-    if (generation.contenders < LIMITS.lockWaiters) return store.join(generation, deadline);
-    throw new BucketlineError('OVERLOADED', `Lock ${quote(name)} has ${LIMITS.lockWaiters} callers. Try again later.`);
+    if (generation.contenders < COORDINATION_LIMITS.lockWaiters) return store.join(generation, deadline);
+    throw new BucketlineError(
+      'OVERLOADED',
+      `Lock ${quote(name)} has ${COORDINATION_LIMITS.lockWaiters} callers. Try again later.`,
+    );
   }
 
   async #acquire(name: string, store: LockStore, { cancelled, callerGone }: Cancellation): Promise<HeldLock> {

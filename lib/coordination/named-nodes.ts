@@ -6,7 +6,7 @@ import { quote } from '../core/input.ts';
 import { decodeRecord, encodeRecord } from '../core/record.ts';
 import type { Commit, Op, ReadOptions, ZooKeeper } from '../zookeeper/index.ts';
 import { createRecord, replace } from '../zookeeper/records.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 
 /*
  * Each name has a directory, /<kind>/<shard>/<hash of the name>. That of a barrier, lock or fan-in holds a `state`
@@ -43,7 +43,7 @@ export function randomId(): string {
 
 export function directoryOf(kind: Kind, name: string): string {
   const hash = hashOf(name);
-  const shard = Buffer.from(hash, 'base64url').readUInt8() % LIMITS.shards;
+  const shard = Buffer.from(hash, 'base64url').readUInt8() % COORDINATION_LIMITS.shards;
   return `/${kind}/${String(shard).padStart(2, '0')}/${hash}`;
 }
 
@@ -63,7 +63,7 @@ export async function prepareShard(zookeeper: ZooKeeper, dir: string, name: stri
   const shard = posix.dirname(dir);
   const stat = await zookeeper.stat(shard, deadline);
   if (!stat) return zookeeper.ensure(shard, deadline);
-  if (stat.numChildren < LIMITS.children) return;
+  if (stat.numChildren < COORDINATION_LIMITS.children) return;
   const message = `There are too many ${dir.split('/')[1]} to add ${quote(name)}. Use fewer names, or another root.`;
   throw new BucketlineError('OVERLOADED', message);
 }

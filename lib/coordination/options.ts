@@ -2,28 +2,31 @@ import * as z from 'zod';
 import { DAY_MS } from '../core/limits.ts';
 import { duration, messageOptionsSchema, signal, text } from '../core/options.ts';
 import { queueNameSchema } from '../core/settings.ts';
-import { LIMITS } from './limits.ts';
+import { COORDINATION_LIMITS } from './limits.ts';
 import { hashOf } from './named-nodes.ts';
 
 const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stringify(value));
 
-export const nameSchema = text(1, LIMITS.nameBytes);
+export const nameSchema = text(1, COORDINATION_LIMITS.nameBytes);
 
 /** A round stores all its members in one record, so what counts is the size of a name once it is escaped. */
 const barrierMember = nameSchema.refine(
-  (name) => jsonBytes(name) - 2 <= LIMITS.nameBytes,
-  `must be at most ${LIMITS.nameBytes} bytes as JSON`,
+  (name) => jsonBytes(name) - 2 <= COORDINATION_LIMITS.nameBytes,
+  `must be at most ${COORDINATION_LIMITS.nameBytes} bytes as JSON`,
 );
 
 function parties(member: z.ZodString): z.ZodType<number | string[], number | readonly string[]> {
   const names = z
     .array(member)
     .min(1)
-    .max(LIMITS.parties)
+    .max(COORDINATION_LIMITS.parties)
     .refine((all) => new Set(all).size === all.length, 'a name is listed twice')
-    .refine((all) => jsonBytes(all) <= LIMITS.partiesBytes, `may come to at most ${LIMITS.partiesBytes} bytes as JSON`);
-  return z.union([z.int().min(1).max(LIMITS.parties), names], {
-    error: `must be a count from 1 to ${LIMITS.parties}, or a list of that many names`,
+    .refine(
+      (all) => jsonBytes(all) <= COORDINATION_LIMITS.partiesBytes,
+      `may come to at most ${COORDINATION_LIMITS.partiesBytes} bytes as JSON`,
+    );
+  return z.union([z.int().min(1).max(COORDINATION_LIMITS.parties), names], {
+    error: `must be a count from 1 to ${COORDINATION_LIMITS.parties}, or a list of that many names`,
   });
 }
 
@@ -66,7 +69,7 @@ export const fanInOptionsSchema = z.lazy(() =>
     timeoutMs: z
       .int()
       .min(1)
-      .max(LIMITS.fanInTimeoutMs)
+      .max(COORDINATION_LIMITS.fanInTimeoutMs)
       .default(7 * DAY_MS),
   }),
 );

@@ -1,5 +1,5 @@
 import * as z from 'zod';
-import { LIMITS, MAX_TIMER_MS } from './limits.ts';
+import { LIMITS, MAX_TIMER_MS, MINUTE_MS } from './limits.ts';
 
 // What an enqueue does not use is `lazy`, here and wherever `Line` imports a schema: making them all slows a cold start.
 
@@ -137,3 +137,16 @@ export type UploadOptions = z.input<typeof uploadOptionsSchema>;
 export type PeekOptions = z.input<typeof peekOptionsSchema>;
 export type ListOptions = z.input<typeof listOptionsSchema>;
 export type ReplayOptions = z.input<typeof replayOptionsSchema>;
+
+export const whyOptionsSchema = z.lazy(() =>
+  z.strictObject({
+    /** How long a handler may run before it is taken for hung. Only you know how long your jobs are. */
+    hungAfterMs: z.int().min(0).default(MINUTE_MS),
+  }),
+);
+
+export type WhyOptions = z.input<typeof whyOptionsSchema>;
+
+export const sweepOptionsSchema = z.lazy(() => drainOptionsSchema.unwrap().pick({ deadline: true, signal: true }));
+
+export type SweepOptions = z.input<typeof sweepOptionsSchema>;

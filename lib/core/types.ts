@@ -115,3 +115,28 @@ export interface SweepResult {
   removedBarriers: number;
   removedLocks: number;
 }
+
+export interface WorkerInfo {
+  id: string;
+  host: string;
+  pid: number;
+  since: Date;
+}
+
+export interface QueueEvent {
+  at: Date;
+  kind:
+    | 'takeover'
+    | 'timeout'
+    | 'update'
+    | 'pause'
+    | 'resume'
+    | 'purge'
+    | 'release'
+    | 'retry'
+    | 'skip'
+    | 'redrive'
+    | 'discard'
+    | 'replay';
+  detail: string;
+}

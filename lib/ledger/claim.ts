@@ -61,7 +61,7 @@ export interface Part {
   group: string;
   priority: number;
   offsets: number[];
-  /** Of the first. */
+  /** The number of this attempt at the first message. */
   attempt: number;
 }
 
@@ -78,7 +78,7 @@ export interface Claimed {
   claims: Claim[];
   /** Where a group has to be loaded before more can be claimed. */
   loads: Position[];
-  /** It stopped looking, for want of room or time, where there may have been more. */
+  /** The search ran out of room or time, and there may be more to claim. */
   more: boolean;
 }
 
@@ -149,7 +149,7 @@ class Search {
     }
   }
 
-  /** Gives false if it had to stop for something that will pass. */
+  /** Moves the frontier past new messages. Gives false if it stopped for want of room or of a group that is not loaded. */
   atFrontier(priority: number): boolean {
     const { ledger } = this.#change;
     const end = this.#view.ends[priority] ?? 0;

@@ -7,7 +7,7 @@ import { LedgerStore } from './store.ts';
 /** A partition's logs, with the ledger that says what has become of their messages. */
 export class Partition extends PartitionLogs {
   readonly ledger: LedgerStore = new LedgerStore(this.queue, this.paths);
-  /** The leases that this connection's workers lost with their session. Its next consumer here pardons them. */
+  /** The leases that this connection's workers lost with their session. Its next consumer here hands them back. */
   readonly lostLeases = new Set<LostLease>();
 }
 

@@ -99,7 +99,7 @@ export function expire(change: Change, isGone: (owner: string) => boolean, polic
       dead.set(lease.owner, held);
     } else if (lease.deadline > 0 && lease.deadline <= moment.now && roomForFailures(change) > 0) {
       const charged = lease.pulled || isChargedAtDeadline(backlog, policy);
-      if (!charged || lease.since <= (moment.outageAt ?? -Infinity)) excuse(change, backlog);
+      if (!charged || lease.since <= (moment.outageAt ?? -Infinity)) endUncharged(change, backlog);
       else fail(change, backlog, { error: RAN_OUT, retryAfterMs: 0 }, policy, moment);
       expiries.push({ owner: lease.owner, cause: 'timeout' });
     }
@@ -121,13 +121,13 @@ export function suspectsLeasedTo(owner: string, backlogs: GroupBacklog[]): numbe
 }
 
 /** Hands lost leases back, and clears their messages of suspicion if another worker has taken them over already. */
-export function pardon(change: Change, lost: LostLease[]): void {
+export function returnLostLeases(change: Change, lost: LostLease[]): void {
   if (lost.length === 0) return;
   const backlogs = new Map(change.ledger.backlogs.map((backlog) => [backlogName(backlog), backlog]));
   for (const lease of lost) {
     const backlog = backlogs.get(backlogName(lease));
     if (backlog?.first !== lease.first) continue;
-    if (backlog.lease?.owner === lease.owner) excuse(change, backlog);
+    if (backlog.lease?.owner === lease.owner) endUncharged(change, backlog);
     change.changed ||= backlog.suspects > 0;
     setSuspects(backlog, 0);
   }
@@ -152,7 +152,7 @@ export function setSuspects(backlog: GroupBacklog, suspects: number): void {
 }
 
 /** Ends a lease at no cost to its messages. */
-export function excuse(change: Change, backlog: GroupBacklog): void {
+export function endUncharged(change: Change, backlog: GroupBacklog): void {
   backlog.lease = undefined;
   backlog.excused++;
   change.changed = true;
@@ -232,7 +232,7 @@ function takeOver(change: Change, held: GroupBacklog[], suspects: number, policy
     if (backlog.suspects > 0) backlog.diedAmong = suspects;
     backlog.suspects = Math.max(backlog.suspects, backlog.lease?.count ?? 0);
     if (charged) fail(change, backlog, { error: DIED }, policy, moment);
-    else excuse(change, backlog);
+    else endUncharged(change, backlog);
   }
 }
 

@@ -64,7 +64,7 @@ export class LedgerStore {
     return ops;
   }
 
-  /** It is refused if the ledger, the settings or what `guards` check has changed. */
+  /** Stores a change, unless the ledger, the settings or what `guards` check has changed since. */
   async write(
     before: LedgerSnapshot,
     change: Change,

@@ -1,5 +1,6 @@
 import { hasCode } from '../core/errors.ts';
-import type { Line, Queue } from '../index.ts';
+import type { Line } from './line.ts';
+import type { Queue } from './queue.ts';
 
 const AT_ONCE = 25;
 

@@ -10,10 +10,17 @@ import { within } from '../core/deadline.ts';
 import type { FanInSummary, RefusedArrival } from '../core/fan-in-types.ts';
 import { parseInput } from '../core/input.ts';
 import { type Listing, listing } from '../core/listing.ts';
-import { type ListOptions, listOptionsSchema, type StopOptions, stopOptionsSchema } from '../core/options.ts';
+import type { SweepOptions } from '../core/options.ts';
+import {
+  type ListOptions,
+  listOptionsSchema,
+  type StopOptions,
+  stopOptionsSchema,
+  sweepOptionsSchema,
+} from '../core/options.ts';
 import { parseQueueName, type SettingsInput } from '../core/settings.ts';
 import type { QueueInfo, SweepResult } from '../core/types.ts';
-import { Sweeper, type SweepOptions, sweepOptionsSchema } from '../maintenance/sweep.ts';
+import { Sweeper } from '../maintenance/sweep.ts';
 import type { Stores } from '../storage/stores.ts';
 import { closeStores } from '../storage/stores.ts';
 import { Queue } from './queue.ts';
@@ -51,7 +58,7 @@ export class Line {
     return new Queue(parseQueueName(name), this.#queues, this.#workers);
   }
 
-  /** By name. `after` is the name to go on from. */
+  /** Lists the queues by name. `after` is the name to go on from. */
   listQueues(options: ListOptions = {}): Listing<QueueInfo> {
     return listing(() => listQueues(this.#stores, parseInput(listOptionsSchema, options, 'listing option').after));
   }

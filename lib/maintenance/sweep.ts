@@ -1,11 +1,10 @@
-import * as z from 'zod';
 import type { ConsumedQueue } from '../consumer/consumer.ts';
 import type { FanInQueues } from '../coordination/fan-in.ts';
 import { onAbort } from '../core/abort.ts';
 import { within } from '../core/deadline.ts';
 import { hasCode, messageOf } from '../core/errors.ts';
 import { MAX_TIMER_MS } from '../core/limits.ts';
-import { drainOptionsSchema } from '../core/options.ts';
+import type { SweepOptions } from '../core/options.ts';
 import type { SweepResult } from '../core/types.ts';
 import { DATA, queuePaths } from '../storage/layout.ts';
 import type { Objects } from '../storage/objects.ts';
@@ -29,10 +28,6 @@ export const SWEEP_EVERY_MS = 15_000;
 const QUEUES_AT_ONCE = 8;
 /** This znode's `mtime` says when a worker last began a sweep. */
 const SWEPT = '/swept';
-
-export const sweepOptionsSchema = z.lazy(() => drainOptionsSchema.unwrap().pick({ deadline: true, signal: true }));
-
-export type SweepOptions = z.input<typeof sweepOptionsSchema>;
 
 export const NOTHING_SWEPT: Readonly<SweepResult> = {
   foldedBuckets: 0,

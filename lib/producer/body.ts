@@ -11,7 +11,7 @@ import { newId, objectKey } from '../storage/layout.ts';
 import { type Objects, QUICK_WRITE_MS, SLOW_WRITE_MS } from '../storage/objects.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { type MessageHeader, NO_BYTES } from '../storage/segment.ts';
-import type { Draft, Source } from './draft.ts';
+import type { BodySource, Draft } from './draft.ts';
 import type { StreamProgress, UploadSlots } from './upload-slots.ts';
 
 const UPLOAD_URL_MS = HOUR_MS;
@@ -108,7 +108,7 @@ async function putWhole(queue: QueueMetadata, key: string, source: Buffer, draft
 async function putInParts(
   queue: QueueMetadata,
   key: string,
-  source: Source,
+  source: BodySource,
   draft: Draft,
   progress: StreamProgress,
 ): Promise<Facts> {

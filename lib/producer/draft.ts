@@ -15,14 +15,14 @@ const MESSAGE_BYTES = 1024;
 /** What a stream is taken to hold while it waits to be read. */
 const STREAM_BYTES = 16 * 1024;
 
-export type Source = Buffer | AsyncIterable<unknown>;
+export type BodySource = Buffer | AsyncIterable<unknown>;
 
 /** A message as it was at its call, checked. What its caller changes afterwards does not reach it. */
 export interface Draft extends EnqueueOptions {
   contentType: string;
   priority: number;
   /** Its bytes, or the id of the upload that holds them. */
-  source: Source | { upload: string };
+  source: BodySource | { upload: string };
   /** A buffer that is too large to copy is still its caller's, and must have this CRC-32 when it is uploaded. */
   checksum?: number;
   /** When the call was made, on the clock of `performance.now()`. */

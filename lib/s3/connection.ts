@@ -4,11 +4,11 @@ import { DEFAULT_TIMEOUT_MS, type Deadline, sleep } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { MAX_TIMER_MS } from '../core/limits.ts';
-import { explain, Interrupted, isTransient } from './failures.ts';
+import { Interrupted, isTransient, s3Error } from './failures.ts';
 
 export type RequestKind = 'put' | 'get' | 'copy' | 'list' | 'delete' | 'head';
 
-export interface Attempt {
+export interface RequestAttempt {
   /** This is aborted when the attempt is given up. */
   signal: AbortSignal;
   /** Counts one request, and gives the SDK's options for it. */
@@ -17,7 +17,7 @@ export interface Attempt {
   progress(): void;
 }
 
-type Work<T> = (attempt: Attempt) => Promise<T>;
+type Work<T> = (attempt: RequestAttempt) => Promise<T>;
 
 interface CallOptions extends Deadline {
   /** How long the first attempt may be silent. It doubles each time that it runs out. */
@@ -36,7 +36,7 @@ export function silenceWhileSending(bytes: number): number {
 }
 
 /** One S3 bucket, and the rules for time and retries that hold whatever the client's own settings are. */
-export class Connection {
+export class S3Requests {
   readonly bucket: string;
   readonly client: S3Client;
   readonly counters: Record<RequestKind, number> = { put: 0, get: 0, copy: 0, list: 0, delete: 0, head: 0 };
@@ -45,6 +45,7 @@ export class Connection {
   readonly #afterStalls: (endsAt: number) => number;
   #closed = false;
 
+  /** @internal */
   constructor(
     bucket: string,
     client?: S3Client,
@@ -70,12 +71,12 @@ export class Connection {
         throw new BucketlineError('UNAVAILABLE', `The connection to the S3 bucket ${quote(this.bucket)} is closed.`);
       }
       deadline = this.#afterStalls(deadline);
-      if (performance.now() >= deadline) throw explain(this.bucket, failure ?? new Interrupted('no time was left'));
+      if (performance.now() >= deadline) throw s3Error(this.bucket, failure ?? new Interrupted('no time was left'));
       try {
         return await this.#attempt(work, options.openEnded ? Infinity : deadline, silenceMs, signal);
       } catch (error) {
         signal?.throwIfAborted();
-        if (!isTransient(error)) throw explain(this.bucket, error);
+        if (!isTransient(error)) throw s3Error(this.bucket, error);
         // An attempt that the deadline cut short says less about the cause than the one before it.
         if (failure === undefined || performance.now() < deadline - 5) failure = error;
         if (error instanceof Interrupted) silenceMs *= 2;
@@ -101,7 +102,7 @@ export class Connection {
       if (signal.aborted) return;
       timer = setTimeout(interrupt, Math.max(0, Math.min(silenceMs, endsAt - performance.now(), MAX_TIMER_MS)));
     };
-    const request: Attempt['request'] = (kind) => {
+    const request: RequestAttempt['request'] = (kind) => {
       this.counters[kind]++;
       return { abortSignal: signal };
     };

@@ -5,7 +5,7 @@ import { GetObjectCommand, type GetObjectOutput } from '@aws-sdk/client-s3';
 import { onAbort } from '../core/abort.ts';
 import { BucketlineError, messageOf } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import type { Attempt, Connection } from './connection.ts';
+import type { RequestAttempt, S3Requests } from './connection.ts';
 import { Interrupted, isNamed } from './failures.ts';
 
 /** An object that holds one body, with what is needed to tell that it is unchanged. */
@@ -25,7 +25,7 @@ type Reply = { stream: Readable; chunks: AsyncGenerator<Buffer, void> };
  * slow reader is never cut off. The last chunk is held back until the whole body has been checked.
  */
 export class Download extends Readable {
-  readonly #s3: Connection;
+  readonly #s3: S3Requests;
   readonly #body: StoredBody;
   readonly #signal: AbortSignal | undefined;
   readonly #destroyed = new AbortController();
@@ -36,7 +36,8 @@ export class Download extends Readable {
   #checksum = 0;
   #md5: Hash | undefined;
 
-  constructor(s3: Connection, body: StoredBody, signal?: AbortSignal) {
+  /** @internal */
+  constructor(s3: S3Requests, body: StoredBody, signal?: AbortSignal) {
     super();
     this.#s3 = s3;
     this.#body = body;
@@ -77,7 +78,7 @@ export class Download extends Readable {
     if (last) this.push(null);
   }
 
-  async #nextChunk(attempt: Attempt): Promise<Buffer | undefined> {
+  async #nextChunk(attempt: RequestAttempt): Promise<Buffer | undefined> {
     const reply = this.#reply ?? (await this.#open(attempt));
     // The reply is kept only if it yields in time. Otherwise the next attempt asks for the rest.
     this.#reply = undefined;
@@ -88,7 +89,7 @@ export class Download extends Readable {
     return value ?? undefined;
   }
 
-  async #open(attempt: Attempt): Promise<Reply> {
+  async #open(attempt: RequestAttempt): Promise<Reply> {
     const { key, size } = this.#body;
     const Range = this.#offset > 0 ? `bytes=${this.#offset}-` : undefined;
     const command = new GetObjectCommand({ Bucket: this.#s3.bucket, Key: key, Range });

@@ -74,7 +74,7 @@ function describe(error: unknown): string {
 }
 
 /** Gives the error that a caller sees once a request has failed for good. */
-export function explain(bucket: string, error: unknown): BucketlineError {
+export function s3Error(bucket: string, error: unknown): BucketlineError {
   if (error instanceof BucketlineError) return error;
   const { name = '', $metadata } = inspect(error);
   const subject = `S3 bucket ${quote(bucket)}`;

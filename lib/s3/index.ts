@@ -13,10 +13,10 @@ import {
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
-import { type Attempt, Connection, type RequestKind, silenceWhileSending } from './connection.ts';
+import { type RequestAttempt, type RequestKind, S3Requests, silenceWhileSending } from './connection.ts';
 import { chunksOf, Download, type StoredBody } from './download.ts';
 import { Interrupted, ignoring, isNamed } from './failures.ts';
-import { Upload } from './upload.ts';
+import { StreamUpload } from './upload.ts';
 
 export type { S3Client, StoredBody };
 
@@ -34,16 +34,19 @@ export class S3Store {
   readonly bucket: string;
   /** The number of requests made, including retries and the parts of an upload. */
   readonly counters: Record<RequestKind, number>;
-  readonly #s3: Connection;
+  readonly #s3: S3Requests;
 
-  /** `timeoutMs` is for a call that has no deadline, and for the retries of a transfer. */
+  /**
+   * `timeoutMs` is for a call that has no deadline, and for the retries of a transfer.
+   * @internal
+   */
   constructor(options: {
     bucket: string;
     client?: S3Client;
     timeoutMs?: number;
     afterStalls?(endsAt: number): number;
   }) {
-    this.#s3 = new Connection(options.bucket, options.client, options.timeoutMs, options.afterStalls);
+    this.#s3 = new S3Requests(options.bucket, options.client, options.timeoutMs, options.afterStalls);
     this.bucket = options.bucket;
     this.counters = this.#s3.counters;
   }
@@ -76,7 +79,7 @@ export class S3Store {
     body: AsyncIterable<Uint8Array | string>,
     options: { maxBytes: number; signal?: AbortSignal },
   ): Promise<StoredBody> {
-    return new Upload(this.#s3, key).run(body, options.maxBytes, options.signal);
+    return new StreamUpload(this.#s3, key).run(body, options.maxBytes, options.signal);
   }
 
   /** Asks for nothing until it is read. A missing or changed object is `CORRUPT_PAYLOAD`, before the last chunk. */
@@ -177,7 +180,7 @@ export class S3Store {
     this.#s3.close();
   }
 
-  async #read(key: string, attempt: Attempt, Range?: string): Promise<Buffer | undefined> {
+  async #read(key: string, attempt: RequestAttempt, Range?: string): Promise<Buffer | undefined> {
     try {
       const command = new GetObjectCommand({ Bucket: this.bucket, Key: key, Range });
       const reply = await this.#s3.client.send(command, attempt.request('get'));

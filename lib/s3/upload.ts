@@ -11,7 +11,7 @@ import {
 import { onAbort, unlessAborted } from '../core/abort.ts';
 import { within } from '../core/deadline.ts';
 import { BucketlineError } from '../core/errors.ts';
-import { type Connection, silenceWhileSending } from './connection.ts';
+import { type S3Requests, silenceWhileSending } from './connection.ts';
 import type { StoredBody } from './download.ts';
 import { ignoring, isNamed } from './failures.ts';
 
@@ -35,8 +35,8 @@ interface Started {
  * timed out nor aborted. It reports a failed part only when the source has ended, and after an abort it cleans up only
  * when the source next yields. It also holds the source's chunks uncopied, so a reused buffer would store wrong bytes.
  */
-export class Upload {
-  readonly #s3: Connection;
+export class StreamUpload {
+  readonly #s3: S3Requests;
   readonly #target: { Bucket: string; Key: string };
   readonly #failed = new AbortController();
   readonly #parts: CompletedPart[] = [];
@@ -45,7 +45,7 @@ export class Upload {
   #partCount = 0;
   #started: Promise<Started> | undefined;
 
-  constructor(s3: Connection, key: string) {
+  constructor(s3: S3Requests, key: string) {
     this.#s3 = s3;
     this.#target = { Bucket: s3.bucket, Key: key };
   }

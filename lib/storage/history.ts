@@ -1,30 +1,13 @@
 import type { Deadline } from '../core/deadline.ts';
 import { messageOf } from '../core/errors.ts';
 import { encodeRecord } from '../core/record.ts';
+import type { QueueEvent } from '../core/types.ts';
 import { readRecord, replace, retryOnConflict } from '../zookeeper/records.ts';
 import type { QueueMetadata } from './queue-metadata.ts';
 
 const EVENTS_KEPT = 50;
 
-export interface QueueEvent {
-  at: Date;
-  kind:
-    | 'takeover'
-    | 'timeout'
-    | 'update'
-    | 'pause'
-    | 'resume'
-    | 'purge'
-    | 'release'
-    | 'retry'
-    | 'skip'
-    | 'redrive'
-    | 'discard'
-    | 'replay';
-  detail: string;
-}
-
-/** They are stored oldest first. */
+/** An event as it is stored. The record has the oldest first. */
 type StoredEvent = Omit<QueueEvent, 'at'> & { at: number };
 
 /** Newest first. */

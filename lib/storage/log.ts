@@ -18,7 +18,7 @@ const WEIGHTS = [1, 10, 100];
 /** A producer that has been quiet for longer looks before it uploads to a bucket that may be sealed. */
 const TRUST_MS = 1000;
 
-/** The open bucket. */
+/** The end of a log: its open bucket, and how much that holds. */
 export interface Tail {
   bucket: string;
   entries: number;
@@ -37,7 +37,7 @@ export class Log {
   readonly prefix: string;
 
   readonly timers: Timers;
-  /** The last that `tail` saw. */
+  /** What the last call of `tail` gave. */
   lastTail: Tail | undefined;
   /** The highest count of enqueues that monitoring has had from this connection. */
   enqueued = 0;
@@ -100,7 +100,7 @@ export class Log {
     }
   }
 
-  /** Refused if anything has been appended since the tail was read. */
+  /** Gives an op that is refused if anything has been appended since the tail was read. */
   endsAt({ bucket, entries }: Tail): Op {
     return { op: 'check', path: `${this.path}/${bucket}/open`, version: entries };
   }
@@ -144,7 +144,7 @@ export class Log {
     });
   }
 
-  /** Refused if the bucket is sealed. The result of the first op goes to `appended`. */
+  /** Gives the ops that add an entry, which are refused if the bucket is sealed. Pass the first result to `appended`. */
   append(bucket: string, entry: Entry): Op[] {
     const open = `${this.path}/${bucket}/open`;
     const ops: Op[] = [{ op: 'set', path: open }];
@@ -156,7 +156,7 @@ export class Log {
     return ops;
   }
 
-  /** Learns how full the bucket is from an append, or without its result, that it has to look. */
+  /** Notes how full the bucket is after an append. Without the append's result, the next writer reads that again. */
   appended(bucket: string, open: Stat | undefined): void {
     this.#writable = open && { bucket, entries: open.version, seenAt: performance.now() };
   }
@@ -202,7 +202,7 @@ export class Log {
     return [open, ...WEIGHTS.map((weight) => `${open}/${weight}`)];
   }
 
-  /** Nothing, if the bucket is sealed. */
+  /** Reads the four znodes that count an open bucket's messages. Gives nothing if the bucket is sealed. */
   async #counters(bucket: string, { watch, ...deadline }: ReadOptions): Promise<[Stat, ...Stat[]] | undefined> {
     const stats = await Promise.all(
       this.#counterPaths(bucket).map((path, i) =>
@@ -213,7 +213,7 @@ export class Log {
   }
 }
 
-/** Read while appends go on, it may fall short of the last of them, but never counts a message that is not there. */
+/** Adds up a bucket's counters. During an append the sum may be short, but never counts a message that is not there. */
 function messagesIn([open, ...digits]: [Stat, ...Stat[]]): number {
   return digits.reduce((sum, { version }, index) => sum + version * (WEIGHTS[index] ?? 0), open.version);
 }

@@ -17,7 +17,7 @@ export const SLOW_WRITE_MS = DAY_MS;
 export const LATE_WRITE_MS = 2 * MINUTE_MS;
 const COPY_TIMEOUT_MS = 15 * MINUTE_MS;
 
-/** It can be adopted while its znode has version 0. Writing it again abandons the object for good. */
+/** Owns an object that nothing else does yet. Writing its znode a second time abandons the object for good. */
 interface Intent {
   expiresAt: number;
 }
@@ -97,7 +97,7 @@ export class Objects {
     });
   }
 
-  /** For an object whose write has failed and may yet land: the sweeper leaves its intent until that is past. */
+  /** Gives up an object whose write has failed. The sweeper waits until that write can no longer land. */
   async abandonWrite(id: string): Promise<void> {
     await this.abandon([id], this.#queue.deadline(), { expiresAt: this.#queue.clock.latest() + LATE_WRITE_MS });
   }

@@ -3,12 +3,12 @@ import { type Entry, messagesOf } from './entry.ts';
 import { groupKey } from './layout.ts';
 import type { StoredMessage } from './segment.ts';
 
-/** For all the queues of a connection. */
+/** All the queues of a connection share this much. */
 const CACHE_BYTES = 48 * 1024 * 1024;
 /** Roughly what a decoded message holds beside its bytes. */
 const MESSAGE_BYTES = 400;
 
-/** It is decoded on first use: messages made long before they are needed cost the garbage collector dearly. */
+/** A segment that is decoded on first use, since messages made long before they are needed slow the garbage collector. */
 export class CachedSegment {
   readonly entry: Entry;
   readonly #bytes: Buffer | undefined;

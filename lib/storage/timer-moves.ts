@@ -8,6 +8,7 @@ import { countThatFit, encodeSegment, isIntact } from './segment.ts';
 import { BucketWriter, publish } from './segment-writer.ts';
 import type { Timer } from './timers.ts';
 import {
+  afterTaking,
   compareDue,
   hasDue,
   movedMessage,
@@ -16,13 +17,12 @@ import {
   spentObjects,
   type TimerName,
   type Timers,
-  without,
 } from './timers.ts';
 
 const TIMERS_PER_MOVE = 100;
 /** A writer starts no further move after this long, so that a large backlog of timers does not hold up its caller. */
 const CATCH_UP_MS = 1000;
-/** Of the writers that add timers, every so many moves those that consumers have left overdue for this long. */
+/** One in every so many writers of a timer also moves the messages that have been overdue for this long. */
 const ARRIVALS_PER_CATCH_UP = 16;
 const NEGLECTED_MS = 250;
 
@@ -123,7 +123,7 @@ async function moveSome(log: Log, before: Versioned<Summary>, now: number, deadl
     return [
       // An outdated move gives the summary's old version, so that ZooKeeper refuses it.
       ...timers.changeSummary(outdated ? before : summary, {
-        ...without(summary.value, taken, true),
+        ...afterTaking(summary.value, taken, true),
         nextDue,
       }),
       ...touched.map(({ timer }): Op => ({ op: 'delete', path: timer.path })),

@@ -105,7 +105,7 @@ export function withTimer(summary: Summary, due: number, { count: messages, join
 }
 
 /** The summary once so many messages have been taken out of each of some timers, `toLog` or elsewhere. */
-export function without(summary: Summary, taken: [timer: Timer, count: number][], toLog: boolean): Summary {
+export function afterTaking(summary: Summary, taken: [timer: Timer, count: number][], toLog: boolean): Summary {
   const left = { ...summary, moves: summary.moves + 1 };
   for (const [{ entry, waiting }, count] of taken) {
     const emptied = Number(count === waiting);

@@ -44,6 +44,7 @@ export class ZooKeeper {
   #clockSync: Promise<boolean> | undefined;
   #accessCheck: { connection: ServerConnection; denied: Promise<boolean> | false } | undefined;
 
+  /** @internal */
   constructor(options: ZooKeeperOptions) {
     this.#config = parseConfig(options);
     this.root = this.#config.root;

@@ -4,9 +4,9 @@ import { BucketlineError, hasCode } from '../core/errors.ts';
 import type { Commit, CommitOptions, Op, ZooKeeper } from './index.ts';
 import { pinned } from './pending-calls.ts';
 
-const SLOT_MS = 5 * 60_000;
-/** A marker is used during its own slot and kept for two more, far longer than any write stays in doubt. */
-const SLOTS_KEPT = 3;
+const PERIOD_MS = 5 * 60_000;
+/** A marker is used during its own period and kept for two more, far longer than any write stays in doubt. */
+const PERIODS_KEPT = 3;
 const SHARDS = 16;
 const MARKERS_PER_SHARD = 4000;
 /** A burst of writes from one process moves on to the next shard after taking this many markers. */
@@ -20,7 +20,7 @@ export type Settled =
 
 interface Marker {
   path: string;
-  slot: number;
+  period: number;
   version: number;
 }
 
@@ -37,6 +37,7 @@ export class CommitMarkers {
   readonly #doubtful = new Set<Marker>();
   #made = randomInt(SHARDS) * MARKERS_PER_TURN;
 
+  /** @internal */
   constructor(zookeeper: ZooKeeper) {
     this.#zookeeper = zookeeper;
   }
@@ -68,7 +69,7 @@ export class CommitMarkers {
   async expire(deadline: Deadline): Promise<void> {
     const shards = await this.#zookeeper.children('/receipts', deadline);
     if (!shards?.length) return;
-    const oldest = (await this.#slot(deadline)) - SLOTS_KEPT + 1;
+    const oldest = (await this.#period(deadline)) - PERIODS_KEPT + 1;
     const expired = shards.filter((shard) => Number.parseInt(shard, 10) < oldest);
     await Promise.all(expired.map((shard) => this.#zookeeper.remove(`/receipts/${shard}`, deadline)));
   }
@@ -108,15 +109,15 @@ export class CommitMarkers {
   }
 
   async #take(deadline: Deadline): Promise<Marker> {
-    const slot = await this.#slot(deadline);
+    const period = await this.#period(deadline);
     for (let marker = this.#free.pop(); marker; marker = this.#free.pop()) {
-      if (marker.slot >= slot) return marker;
+      if (marker.period >= period) return marker;
     }
-    const shard = `/receipts/${slot}-${Math.floor(this.#made++ / MARKERS_PER_TURN) % SHARDS}`;
+    const shard = `/receipts/${period}-${Math.floor(this.#made++ / MARKERS_PER_TURN) % SHARDS}`;
     const stat = await this.#zookeeper.stat(shard, deadline);
     if (!stat) {
       await this.#zookeeper.ensure(shard, deadline);
-      // Whoever opens a slot clears the old ones, so that they stay few where no sweeper runs.
+      // Whoever opens a period clears the old ones, so that they stay few where no sweeper runs.
       await this.expire(deadline).catch((error: unknown) => {
         if (!hasCode(error, 'UNAVAILABLE')) throw error;
       });
@@ -125,10 +126,10 @@ export class CommitMarkers {
     }
     const path = `${shard}/${randomBytes(12).toString('hex')}`;
     const created = await this.#zookeeper.commit([{ op: 'create', path }], deadline);
-    return created.outcome === 'committed' ? { path, slot, version: 0 } : this.#take(deadline);
+    return created.outcome === 'committed' ? { path, period, version: 0 } : this.#take(deadline);
   }
 
-  async #slot(deadline: Deadline): Promise<number> {
-    return Math.floor((await this.#zookeeper.clock(deadline)).earliest() / SLOT_MS);
+  async #period(deadline: Deadline): Promise<number> {
+    return Math.floor((await this.#zookeeper.clock(deadline)).earliest() / PERIOD_MS);
   }
 }

@@ -3,7 +3,7 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { gauges } from '../../lib/admin/stats.ts';
 import { RetryAfter } from '../../lib/index.ts';
-import { oldestRetryAt, without, withTimer } from '../../lib/storage/timers.ts';
+import { afterTaking, oldestRetryAt, withTimer } from '../../lib/storage/timers.ts';
 import { gate, settled } from '../consumer/fixture.ts';
 import { until } from '../harness/line.ts';
 import { batchOf, HOUR, listed, numbers, plain, proxiedQueue } from '../harness/queue.ts';
@@ -88,7 +88,7 @@ test("the timers' summary stays small, and knows the oldest retry's age to withi
     for (const [index, timer] of timers.entries()) {
       const early = Math.min(...times.slice(index)) - oldestRetryAt(summary);
       expect(early >= 0 && early < 2 * HOUR).toBe(true);
-      summary = without(summary, [[timer, 2]], true);
+      summary = afterTaking(summary, [[timer, 2]], true);
     }
     expect(summary).toMatchObject({ retries: undefined, returned: 2 * times.length });
   });

@@ -1,6 +1,6 @@
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { Coordination } from '../../lib/coordination/index.ts';
-import { LIMITS } from '../../lib/coordination/limits.ts';
+import { COORDINATION_LIMITS } from '../../lib/coordination/limits.ts';
 import { silent } from '../../lib/core/logger.ts';
 import { type FanInMessage, type FanInOptions, type Line, PermanentError } from '../../lib/index.ts';
 import { proxied, testLine } from '../harness/line.ts';
@@ -77,7 +77,7 @@ test('what could never be enqueued or counted is refused at once', async () => {
   for (const result of [1n, circle, new Map(), { n: Number.NaN }, () => {}]) {
     await expect(fanIn.arrive('a', { result })).rejects.toMatchObject({ code: 'INVALID_INPUT' });
   }
-  for (const result of ['x'.repeat(LIMITS.resultBytes), range(100_000)]) {
+  for (const result of ['x'.repeat(COORDINATION_LIMITS.resultBytes), range(100_000)]) {
     await expect(fanIn.arrive('a', { result })).rejects.toMatchObject({ code: 'TOO_LARGE' });
   }
   expect((await fanIn.status()).arrived).toBe(0);

@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { posix } from 'node:path';
 import { expect, test } from 'vitest';
-import { LIMITS } from '../../lib/coordination/limits.ts';
+import { COORDINATION_LIMITS } from '../../lib/coordination/limits.ts';
 import { CALLERS_PER_GENERATION, LockStore } from '../../lib/coordination/lock-store.ts';
 import { directoryOf } from '../../lib/coordination/named-nodes.ts';
 import type { Line } from '../../lib/index.ts';
@@ -232,7 +232,7 @@ test('idle locks give way in a full shard, and held ones do not', async () => {
   const shardOf = (name: string) => posix.dirname(directoryOf('locks', name));
   const neighbour = String(range(5000).find((index) => shardOf(String(index)) === shardOf('l')));
   const held = await line.lock(neighbour).acquire();
-  await fillShard(line, 'locks', 'l', LIMITS.children - 1);
+  await fillShard(line, 'locks', 'l', COORDINATION_LIMITS.children - 1);
   await expect(line.lock('l').acquire()).rejects.toMatchObject({ code: 'OVERLOADED' });
   await held.release();
   expect(await useOnce(line)).toBe(2);
@@ -242,7 +242,7 @@ test('a caller too many is refused', async () => {
   const line = await testLine();
   const { parent } = await openGeneration(line);
   const join: Op = { op: 'create', path: `${parent}/x-`, ephemeral: true, sequential: true };
-  await zookeeperOf(line).commit(range(LIMITS.lockWaiters).map(() => join));
+  await zookeeperOf(line).commit(range(COORDINATION_LIMITS.lockWaiters).map(() => join));
   await expect(line.lock('l').acquire()).rejects.toMatchObject({ code: 'OVERLOADED' });
 });
 

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { LIMITS } from '../../lib/coordination/limits.ts';
+import { COORDINATION_LIMITS } from '../../lib/coordination/limits.ts';
 import type { FanInMessage, Line } from '../../lib/index.ts';
 import { proxied, testLine, testRoot } from '../harness/line.ts';
 import { passRounds, runTree } from './crowd.ts';
@@ -9,7 +9,7 @@ import { measureRounds } from './traffic.ts';
 const LONG = { timeout: 300_000 };
 const PATIENT = { timeoutMs: 60_000, sessionTimeoutMs: 30_000 };
 const HALF_A_FRAME = 2 ** 19;
-const names = (bytes: number) => range(LIMITS.parties).map((index) => String(index).padEnd(bytes, 'x'));
+const names = (bytes: number) => range(COORDINATION_LIMITS.parties).map((index) => String(index).padEnd(bytes, 'x'));
 
 test('a round of 1,000 parties costs about ten times one of 100', LONG, async () => {
   const [small, large] = await measureRounds([100, 1000], () => 10, 5);
@@ -45,8 +45,8 @@ test.each([48, LIMITS.nameBytes])(
 test('1,000 results of the largest size reach one message, under half a frame at a time', LONG, async () => {
   const { line: faulty, zk: proxy } = await proxied(testRoot(), PATIENT);
   const out = await faulty.createQueue('out');
-  const parties = names(LIMITS.nameBytes);
-  const result = 'r'.repeat(LIMITS.resultBytes - 2);
+  const parties = names(COORDINATION_LIMITS.nameBytes);
+  const result = 'r'.repeat(COORDINATION_LIMITS.resultBytes - 2);
   const fanIn = await faulty.createFanIn('f', { parties, queue: 'out' });
   await Promise.all(parties.map((member) => fanIn.arrive(member, { result })));
   const bodies: FanInMessage[] = [];

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { LIMITS } from '../../lib/coordination/limits.ts';
+import { COORDINATION_LIMITS } from '../../lib/coordination/limits.ts';
 import { NUMBERS_PER_COUNTER } from '../../lib/coordination/sequence.ts';
 import { proxied, testLine, testRoot } from '../harness/line.ts';
 import { failure, fillShard, peer, range, sweepAhead, unreliable, writes, YEAR_MS, znodesOf } from './fixture.ts';
@@ -84,7 +84,7 @@ test('any text is a name of its own', async () => {
 
 test('a name too many is refused', async () => {
   const line = await testLine();
-  await fillShard(line, 'sequences', 'ids', LIMITS.children);
+  await fillShard(line, 'sequences', 'ids', COORDINATION_LIMITS.children);
   await expect(line.sequence('ids').next()).rejects.toMatchObject({ code: 'OVERLOADED' });
 });
 

@@ -3,7 +3,7 @@ import { openLine } from './line.ts';
 import { s3Proxy } from './s3-proxy.ts';
 import { type ProxiedRequest, zookeeperProxy } from './zookeeper-proxy.ts';
 
-/** Telling the time and taking a receipt come when they will, and change nothing that another connection reads. */
+/** Telling the time and taking a commit marker come when they will, and change nothing that another connection reads. */
 function changesSomething({ ops }: ProxiedRequest) {
   return ops.some(({ op, path }) => op !== 'check' && !/\/(clock$|receipts(\/|$))/.test(path));
 }

@@ -88,7 +88,7 @@ export async function zookeeperProxy(upstream = sharedServer()) {
   let expiring: Promise<unknown> | undefined;
 
   /** One direction of one connection: its steps run in order, each after the delay and any silence. */
-  function lane(lagMs: () => number) {
+  function direction(lagMs: () => number) {
     let last = Promise.resolve();
     return (step: () => Soon<void>) => {
       const due = performance.now() + lagMs();
@@ -113,7 +113,7 @@ export async function zookeeperProxy(upstream = sharedServer()) {
     counts.connections++;
     const server = dial(upstream);
     const sent = new Map<number, { request: ProxiedRequest; verdict: Verdict }>();
-    const [outward, inward] = [lane(() => 0), lane(() => delayMs)];
+    const [outward, inward] = [direction(() => 0), direction(() => delayMs)];
     let handshakeSent = false;
     let greeted = false;
     const cut = () => {

@@ -4,7 +4,7 @@ import { type Claim, claim, type Part } from '../../lib/ledger/claim.ts';
 import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
 import { block, purge, removeHead, retryNow } from '../../lib/ledger/intervene.ts';
 import { beginChange, countUnfinished, emptyLedger, type Policy } from '../../lib/ledger/ledger.ts';
-import { excuse, expire, settle } from '../../lib/ledger/settle.ts';
+import { endUncharged, expire, settle } from '../../lib/ledger/settle.ts';
 import { type Job, Model } from './model.ts';
 
 const RETRY_MS = 10;
@@ -127,7 +127,7 @@ function play(policy: Policy, script: Step[]) {
       (job.gone ? removeHead : block)(change, backlogOf(job) as never);
     }
     for (const jobs of kind === 'release' ? model.leases().slice(0, 1) : []) {
-      excuse(change, backlogOf(jobs[0] as Job) as never);
+      endUncharged(change, backlogOf(jobs[0] as Job) as never);
       for (const job of jobs) job.lease = undefined;
     }
 

@@ -1,22 +1,22 @@
 import { expect, test } from 'vitest';
 import { codeOf, drained, isAppend, MINUTE, numbers, oneByOne, proxiedQueue, znodes } from '../harness/queue.ts';
 
-const receiptsOf = async (line) => (await znodes(line, '/receipts')).filter(({ path }) => path.split('/').length === 4);
+const markersOf = async (line) => (await znodes(line, '/receipts')).filter(({ path }) => path.split('/').length === 4);
 
-test('a writer needs one receipt however much it writes, and old ones go without a sweeper', async () => {
+test('a writer needs one commit marker however much it writes, and old ones go without a sweeper', async () => {
   const { line, queue, travelTo } = await proxiedQueue({ inlineBytes: 1024 });
   const slot = Math.ceil(Date.now() / (5 * MINUTE)) * 5 * MINUTE;
   for (const start of [slot, slot + 20 * MINUTE]) {
     await travelTo(start + MINUTE);
     await oneByOne(queue, numbers(5));
-    expect(await receiptsOf(line)).toHaveLength(1);
+    expect(await markersOf(line)).toHaveLength(1);
   }
   await travelTo(slot + 40 * MINUTE);
   await line.sweep();
-  expect(await receiptsOf(line)).toEqual([]);
+  expect(await markersOf(line)).toEqual([]);
 });
 
-test('a write whose receipt has expired before it could be read has an unknown outcome, and is not repeated', async () => {
+test('a write whose commit marker has expired before it could be read has an unknown outcome, and is not repeated', async () => {
   const { zk, queue, direct, other } = await proxiedQueue();
   const lost = zk.loseReply(isAppend, { thenDown: true });
   const code = codeOf(queue.enqueue('once'));
@@ -42,7 +42,7 @@ test('a write that was given up cannot land after a later one', async () => {
   expect(await other.stores.zookeeper.commit(ops)).toMatchObject({ outcome: 'refused', reason: 'bad-version' });
 });
 
-test('a burst of writes spreads its receipts, and full shards are OVERLOADED', async () => {
+test('a burst of writes spreads its commit markers, and full shards are OVERLOADED', async () => {
   const { line, travelTo } = await proxiedQueue();
   await travelTo(Math.ceil(Date.now() / (5 * MINUTE)) * 5 * MINUTE + MINUTE);
   const { markers, zookeeper } = line.stores;
@@ -50,7 +50,7 @@ test('a burst of writes spreads its receipts, and full shards are OVERLOADED', a
   const shards = await zookeeper.children('/receipts');
   expect(shards).toHaveLength(3);
 
-  // The 251st receipt would go to the shard that has 50.
+  // The 251st commit marker would go to the shard that has 50.
   const { path } = (await znodes(line, '/receipts')).find(({ numChildren }) => numChildren === 50);
   await zookeeper.commit(numbers(3950).map((name) => ({ op: 'create', path: `${path}/${name}` })));
   const codes = await Promise.all(numbers(251).map(() => codeOf(markers.commit([]))));

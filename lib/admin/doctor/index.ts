@@ -1,10 +1,11 @@
 import { DEFAULT_TIMEOUT_MS, within } from '../../core/deadline.ts';
 import { messageOf } from '../../core/errors.ts';
 import { S3Store } from '../../s3/index.ts';
+import type { ConnectOptions } from '../../storage/connect-options.ts';
 import { QUEUES, queuePrefix } from '../../storage/layout.ts';
 import type { QueueRecord } from '../../storage/queue-metadata.ts';
 import { findQueue } from '../../storage/queue-metadata.ts';
-import type { ConnectOptions, Stores } from '../../storage/stores.ts';
+import type { Stores } from '../../storage/stores.ts';
 import { closeStores, openStores } from '../../storage/stores.ts';
 import type { Versioned } from '../../zookeeper/records.ts';
 import { type Check, fault, skipped } from './check.ts';

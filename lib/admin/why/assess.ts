@@ -80,7 +80,7 @@ export function shortlist({ hung, blocked, failing, running }: Assessment): Grou
   return [hung, blocked, failing, running].flatMap((heads) => heads.slice(0, NAMED));
 }
 
-/** It asks the ledger's own rules, as a worker would, and takes each unread message for one of a new group. */
+/** Since when a worker could have taken something, by the ledger's own rules. Unread messages count as new groups. */
 function readySince(
   partition: PartitionState,
   { settings, now }: QueueState,

@@ -1,5 +1,3 @@
-import * as z from 'zod';
-import { MINUTE_MS } from '../../core/limits.ts';
 import type { Partition } from '../../ledger/partition.ts';
 import type { DeadLetters } from '../../storage/dead-letters.ts';
 import type { Objects } from '../../storage/objects.ts';
@@ -8,15 +6,6 @@ import type { Diagnosis } from '../diagnosis.ts';
 import { assess, shortlist } from './assess.ts';
 import { explain } from './explain.ts';
 import { deadErrorsSince, lookUp, readQueue } from './read.ts';
-
-export const whyOptionsSchema = z.lazy(() =>
-  z.strictObject({
-    /** How long a handler may run before it is taken for hung. Only you know how long your jobs are. */
-    hungAfterMs: z.int().min(0).default(MINUTE_MS),
-  }),
-);
-
-export type WhyOptions = z.input<typeof whyOptionsSchema>;
 
 export async function why(
   queue: QueueMetadata,

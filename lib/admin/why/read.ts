@@ -1,13 +1,14 @@
-import { listWorkers, type WorkerInfo } from '../../consumer/presence.ts';
+import { listWorkers } from '../../consumer/presence.ts';
 import { type Deadline, sleep, within } from '../../core/deadline.ts';
 import { hasCode, messageOf } from '../../core/errors.ts';
 import { LIMITS } from '../../core/limits.ts';
 import type { Settings } from '../../core/settings.ts';
+import type { QueueEvent, WorkerInfo } from '../../core/types.ts';
 import { firstUnfinished, frontierOf, type GroupBacklog, type Ledger } from '../../ledger/ledger.ts';
 import type { Partition } from '../../ledger/partition.ts';
 import type { StoredFailure } from '../../ledger/store.ts';
 import type { DeadLetters } from '../../storage/dead-letters.ts';
-import { type QueueEvent, readHistory } from '../../storage/history.ts';
+import { readHistory } from '../../storage/history.ts';
 import { oldestKeyAt } from '../../storage/idempotency-keys.ts';
 import type { Objects } from '../../storage/objects.ts';
 import { countIntents } from '../../storage/objects.ts';

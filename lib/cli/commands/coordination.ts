@@ -5,7 +5,7 @@ import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Line } from '../../library/line.ts';
 import { Supervisor } from '../shell/child.ts';
-import { EXIT, Failure, stopRequests } from '../shell/exit.ts';
+import { CommandFailure, EXIT, stopRequests } from '../shell/exit.ts';
 import { type CliCommand, parseCount, parseDuration, parseList } from '../shell/flags.ts';
 import { count, formatDate, type JsonFlag, note, printListing, report, table } from '../shell/output.ts';
 import { withLine } from '../stores/connection.ts';
@@ -75,7 +75,7 @@ function taskOf(noun: string, name: string | undefined, command: string[], flags
     if (task === 'list' && name === undefined) return { do: task };
     if (task !== 'list' && name !== undefined) return { do: task, name };
   }
-  throw new Failure(
+  throw new CommandFailure(
     EXIT.usage,
     `Use one of: ${noun} <name> -- <command...>, ${noun} <name> --status, ${noun} <name> --reset, ${noun} --list.`,
   );
@@ -91,7 +91,7 @@ async function runWhileHeld(command: string[], env: NodeJS.ProcessEnv, signal?: 
 function barrierCommand(name: string | undefined, command: string[], flags: Flags): Promise<void> {
   const task = taskOf('barrier', name, command, flags);
   if (task.do === 'run' && flags.parties === undefined) {
-    throw new Failure(EXIT.usage, 'Say who takes part with --parties: a count, or names such as a,b,c.');
+    throw new CommandFailure(EXIT.usage, 'Say who takes part with --parties: a count, or names such as a,b,c.');
   }
   return withLine(async (line) => {
     if (task.do === 'list') return listBarriers(line, flags);

@@ -5,7 +5,7 @@ import { parseInput } from '../../core/input.ts';
 import type { MessageOptions } from '../../core/options.ts';
 import type { BatchOutcome } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
-import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
+import { CommandFailure, EXIT, exitStatusOf, stopRequests } from '../shell/exit.ts';
 import { type CliCommand, pairParser, parseDate, parseDuration, parseInteger } from '../shell/flags.ts';
 import { asBody, type Input, type InputLine, linesOf, openInput } from '../shell/input.ts';
 import { count, note, report, withProgress } from '../shell/output.ts';
@@ -44,7 +44,7 @@ export function registerEnqueue(program: CliCommand): void {
 async function enqueue(name: string, file: string | undefined, flags: Flags): Promise<void> {
   const { lines, json, attribute: attributes, fanIn, fanInMember: member, ...plain } = flags;
   if ((fanIn === undefined) !== (member === undefined)) {
-    throw new Failure(EXIT.usage, 'Give --fan-in and --fan-in-member together.');
+    throw new CommandFailure(EXIT.usage, 'Give --fan-in and --fan-in-member together.');
   }
   // The options are checked before someone has to type or pipe the input.
   const { messageOptionsSchema } = await import('../../core/options.ts');
@@ -70,7 +70,7 @@ async function enqueueWhole(queue: Queue, input: Input, options: MessageOptions,
     }
     return queue.enqueue(await asBody(chunks()), options);
   }).catch((error) => {
-    throw signal.aborted && !isRead ? new Failure(EXIT.interrupted, 'Interrupted. Nothing was stored.') : error;
+    throw signal.aborted && !isRead ? new CommandFailure(EXIT.interrupted, 'Interrupted. Nothing was stored.') : error;
   });
   if (result.duplicate && !flags.json) note('A message with this idempotency key is stored already. This is its id:');
   await report(flags, result, result.id);
@@ -110,8 +110,8 @@ async function enqueueLines(queue: Queue, input: Input, options: MessageOptions,
       ? `Lines ${firstUnstored} to ${batch.at(-1)?.number} may or may not be stored.`
       : `The first not stored is line ${firstUnstored}${storedBeyond ? `, and ${storedBeyond} of those stored come after it` : ''}.`;
     const cause = isInterrupt ? 'Interrupted.' : messageOf(error instanceof BatchError ? error.cause : error);
-    throw new Failure(
-      isInterrupt ? EXIT.interrupted : statusOf(error),
+    throw new CommandFailure(
+      isInterrupt ? EXIT.interrupted : exitStatusOf(error),
       `${cause.replace(/\.?$/, '.')} Stored ${count(stored, 'line')}.${stored > 0 || isUnknown ? ` ${rest}` : ''}`,
     );
   });

@@ -1,6 +1,6 @@
 import { quote } from '../../core/input.ts';
 import type { Settings, SettingsInput } from '../../core/settings.ts';
-import { EXIT, Failure } from '../shell/exit.ts';
+import { CommandFailure, EXIT } from '../shell/exit.ts';
 import { type CliCommand, pairParser, parseDuration, parseInteger, parseWord } from '../shell/flags.ts';
 import {
   confirm,
@@ -74,7 +74,7 @@ function createQueue(name: string, { json, ...flags }: Flags): Promise<void> {
 
 function updateQueue(name: string, { json, ...flags }: Flags): Promise<void> {
   if (Object.keys(flags).length === 0) {
-    throw new Failure(EXIT.usage, 'Name a setting to change. "bucketline update --help" lists them.');
+    throw new CommandFailure(EXIT.usage, 'Name a setting to change. "bucketline update --help" lists them.');
   }
   return withQueue(name, async (queue) => {
     const stored = (await queue.info()).settings;
@@ -150,9 +150,10 @@ function settingsFrom(flags: SettingFlags, stored?: Settings): SettingsInput {
   const keptTarget = moves ? { ...stored.target, headers: {} } : stored?.target;
   const target = url === false ? null : changed(keptTarget, { url, timeoutMs, concurrency, headers });
   const source = provider === false ? null : changed(stored?.source, { provider, secretEnv, groupFrom });
-  if (target && !('url' in target)) throw new Failure(EXIT.usage, 'The queue has no target. Add --target <url>.');
+  if (target && !('url' in target))
+    throw new CommandFailure(EXIT.usage, 'The queue has no target. Add --target <url>.');
   if (source && !('provider' in source && 'secretEnv' in source)) {
-    throw new Failure(EXIT.usage, 'A source needs both --source and --source-secret-env.');
+    throw new CommandFailure(EXIT.usage, 'A source needs both --source and --source-secret-env.');
   }
   return given({ ...plain, handlerTimeoutMs: handlerTimeoutMs === false ? null : handlerTimeoutMs, target, source });
 }

@@ -1,7 +1,7 @@
 import { messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Queue } from '../../library/queue.ts';
-import { EXIT, Failure, statusOf, stopRequests } from '../shell/exit.ts';
+import { CommandFailure, EXIT, exitStatusOf, stopRequests } from '../shell/exit.ts';
 import { type CliCommand, parseDate } from '../shell/flags.ts';
 import { confirm, count, type JsonFlag, report, table, withProgress } from '../shell/output.ts';
 import { withLine, withQueue } from '../stores/connection.ts';
@@ -74,7 +74,7 @@ export function registerRepairs(program: CliCommand): void {
 function replay(name: string, flags: JsonFlag & { since?: Date; until?: Date; group?: string }): Promise<void> {
   const { json, ...range } = flags;
   if (range.since && range.until && range.since > range.until) {
-    throw new Failure(EXIT.usage, '--since is later than --until. Swap them.');
+    throw new CommandFailure(EXIT.usage, '--since is later than --until. Swap them.');
   }
   return withQueue(name, async (queue) => {
     const signal = stopRequests().gently;
@@ -90,8 +90,8 @@ function replay(name: string, flags: JsonFlag & { since?: Date; until?: Date; gr
       signal.throwIfAborted();
     } catch (error) {
       const soFar = `Replayed ${count(replayed, 'message')}, and then`;
-      if (signal.aborted) throw new Failure(EXIT.interrupted, `${soFar} was interrupted.`);
-      throw replayed === 0 ? error : new Failure(statusOf(error), `${soFar} failed: ${messageOf(error)}`);
+      if (signal.aborted) throw new CommandFailure(EXIT.interrupted, `${soFar} was interrupted.`);
+      throw replayed === 0 ? error : new CommandFailure(exitStatusOf(error), `${soFar} failed: ${messageOf(error)}`);
     }
     await report({ json }, { replayed }, `Replayed ${count(replayed, 'message')}.`);
   });

@@ -2,7 +2,7 @@ import type { Cause, Diagnosis, Holder, Subject } from '../../admin/diagnosis.ts
 import type { Stats } from '../../core/types.ts';
 import { eachQueue } from '../../library/each-queue.ts';
 import type { Queue } from '../../library/queue.ts';
-import { EXIT, Failure } from '../shell/exit.ts';
+import { CommandFailure, EXIT } from '../shell/exit.ts';
 import { type CliCommand, parseDuration } from '../shell/flags.ts';
 import {
   type Cell,
@@ -146,5 +146,5 @@ async function examine(flags: JsonFlag): Promise<void> {
     detail,
   }));
   await report(flags, { healthy: faults === 0, checks }, ...table(rows));
-  if (faults > 0) throw new Failure(EXIT.failed, `Found ${count(faults, 'fault')}.`);
+  if (faults > 0) throw new CommandFailure(EXIT.failed, `Found ${count(faults, 'fault')}.`);
 }

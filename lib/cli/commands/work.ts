@@ -3,7 +3,7 @@ import { hasCode } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import type { Stats } from '../../core/types.ts';
 import type { Queue } from '../../library/queue.ts';
-import { aborted, EXIT, Failure, stopRequests } from '../shell/exit.ts';
+import { aborted, CommandFailure, EXIT, stopRequests } from '../shell/exit.ts';
 import { type CliCommand, parseCount } from '../shell/flags.ts';
 import { count, note } from '../shell/output.ts';
 import { withQueue } from '../stores/connection.ts';
@@ -47,17 +47,24 @@ async function work(queue: Queue, command: string[], flags: { concurrency: numbe
     await jobs.stop(now);
   }
   if (left) conclude(queue.name, left);
-  else if (flags.drain && gently.aborted) throw new Failure(EXIT.interrupted, 'Stopped before the queue was drained.');
+  else if (flags.drain && gently.aborted)
+    throw new CommandFailure(EXIT.interrupted, 'Stopped before the queue was drained.');
 }
 
 /** Says what a drain has left in the queue, and fails if that is stuck. */
 function conclude(name: string, { waiting, inFlight, delayed, paused, blockedGroups }: Stats): void {
   if (paused && waiting + inFlight + delayed > 0) {
-    throw new Failure(EXIT.stuck, `Queue ${quote(name)} is paused. Let it go on with: bucketline resume ${name}`);
+    throw new CommandFailure(
+      EXIT.stuck,
+      `Queue ${quote(name)} is paused. Let it go on with: bucketline resume ${name}`,
+    );
   }
   if (waiting > 0) {
     const groups = count(blockedGroups, 'blocked group');
-    throw new Failure(EXIT.stuck, `Queue ${quote(name)} has ${groups}. See why with: bucketline blocked ${name}`);
+    throw new CommandFailure(
+      EXIT.stuck,
+      `Queue ${quote(name)} has ${groups}. See why with: bucketline blocked ${name}`,
+    );
   }
   if (delayed > 0) note(`Left ${count(delayed, 'delayed message')} for later.`);
 }

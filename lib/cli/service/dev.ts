@@ -18,7 +18,7 @@ export async function dev(flags: { port?: number; demo?: boolean }, firstPort: n
   const stop = stopRequests();
   onAbort(stop.gently, () => note('Stopping…'));
   const folder = devFolder.makeDevFolder(process.cwd());
-  await devFolder.claim(folder);
+  await devFolder.lockFolder(folder);
   if (flags.port) await portFor('The HTTP API', flags.port);
   const ports = flags.port === undefined ? Array.from({ length: PORTS_TO_TRY }, (_, n) => firstPort + n) : [flags.port];
   if (namesStores(USER_ENVIRONMENT)) {

@@ -10,7 +10,7 @@ import type { Connection } from '../../library/connect.ts';
 import type { Line } from '../../library/line.ts';
 import type { Runtime } from '../../library/runtime.ts';
 import { deliverToTargets } from '../../push/targets.ts';
-import { aborted, EXIT, Failure, type StopRequests, stopRequests } from '../shell/exit.ts';
+import { aborted, CommandFailure, EXIT, type StopRequests, stopRequests } from '../shell/exit.ts';
 import { print, visible } from '../shell/output.ts';
 import { findStores, withConnection } from '../stores/connection.ts';
 
@@ -67,7 +67,7 @@ async function listenOnFirst(runtime: Runtime, host: string, ports: number[]): R
       if ((error as NodeJS.ErrnoException).code !== 'EADDRINUSE') throw error;
     }
   }
-  throw new Failure(
+  throw new CommandFailure(
     EXIT.conflict,
     `Port ${ports[0]} is in use. Stop the program that has it, or choose another --port.`,
   );

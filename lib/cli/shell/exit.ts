@@ -36,8 +36,8 @@ const STATUS_OF_CODE: Record<ErrorCode, number> = {
 };
 
 /** Ends the command with this line and this exit status. */
-export class Failure extends Error {
-  override name = 'Failure';
+export class CommandFailure extends Error {
+  override name = 'CommandFailure';
   readonly status: number;
 
   constructor(status: number, message: string) {
@@ -47,10 +47,10 @@ export class Failure extends Error {
 }
 
 /** The user's command never ran. */
-export class StartFailure extends Failure {}
+export class StartFailure extends CommandFailure {}
 
-export function statusOf(error: unknown): number {
-  if (error instanceof Failure) return error.status;
+export function exitStatusOf(error: unknown): number {
+  if (error instanceof CommandFailure) return error.status;
   return error instanceof BucketlineError ? STATUS_OF_CODE[error.code] : EXIT.failed;
 }
 
@@ -73,7 +73,7 @@ export function stopRequests(): StopRequests {
   let firstAt: number | undefined;
   const onSignal = (name: NodeJS.Signals): void => {
     firstAt ??= performance.now();
-    gently.abort(new Failure(128 + constants.signals[name], `Stopped by ${name}.`));
+    gently.abort(new CommandFailure(128 + constants.signals[name], `Stopped by ${name}.`));
     if (performance.now() - firstAt > ECHO_MS) now.abort();
   };
   for (const signal of STOP_SIGNALS) process.on(signal, onSignal);

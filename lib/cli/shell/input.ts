@@ -6,7 +6,7 @@ import { getSystemErrorMap } from 'node:util';
 import { BucketlineError } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
 import { LIMITS } from '../../core/limits.ts';
-import { EXIT, Failure } from './exit.ts';
+import { CommandFailure, EXIT } from './exit.ts';
 import { note } from './output.ts';
 
 // What arrives while one batch is being stored makes the next.
@@ -72,7 +72,7 @@ function reasonOf({ errno = 0, message }: NodeJS.ErrnoException): string {
 }
 
 function refuse(file: string, reason: string): never {
-  throw new Failure(EXIT.usage, `Cannot read ${quote(file)}: ${reason}. Name a file, or pipe the message in.`);
+  throw new CommandFailure(EXIT.usage, `Cannot read ${quote(file)}: ${reason}. Name a file, or pipe the message in.`);
 }
 
 export interface InputLine {

@@ -2,7 +2,7 @@ import { createInterface } from 'node:readline';
 import prettyMilliseconds from 'pretty-ms';
 import stringWidth from 'string-width';
 import type { Logger } from '../../core/logger.ts';
-import { EXIT, Failure } from './exit.ts';
+import { CommandFailure, EXIT } from './exit.ts';
 
 // Control characters drive a terminal, and the bidirectional ones reorder what it shows.
 const UNSAFE = /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu;
@@ -167,12 +167,12 @@ function draw(label: string, detail: string, fraction: number | undefined, elaps
 /** Resolves once someone at a terminal has agreed to `consequence`, a sentence. */
 export async function confirm(consequence: string): Promise<void> {
   if (!process.stdin.isTTY || !process.stderr.isTTY) {
-    throw new Failure(EXIT.usage, `${consequence} There is no terminal to ask on, so add --yes to go ahead.`);
+    throw new CommandFailure(EXIT.usage, `${consequence} There is no terminal to ask on, so add --yes to go ahead.`);
   }
   const terminal = createInterface({ input: process.stdin, output: process.stderr });
   const answer = await new Promise<string>((resolve) => {
     terminal.once('close', () => resolve('')).question(`${consequence} Go ahead? [y/N] `, resolve);
   });
   terminal.close();
-  if (!/^y(es)?$/i.test(answer.trim())) throw new Failure(EXIT.failed, 'Nothing was changed.');
+  if (!/^y(es)?$/i.test(answer.trim())) throw new CommandFailure(EXIT.failed, 'Nothing was changed.');
 }

@@ -7,7 +7,7 @@ import type { Logger } from '../../core/logger.ts';
 import type { Connection } from '../../library/connect.ts';
 import type { Line } from '../../library/line.ts';
 import type { Queue } from '../../library/queue.ts';
-import { EXIT, Failure } from '../shell/exit.ts';
+import { CommandFailure, EXIT } from '../shell/exit.ts';
 import { findDevFolder, ownerOf, readSettings } from './dev-folder.ts';
 
 const ABOUT_STORES = /^(AWS_|BUCKETLINE_(ZOOKEEPER|ROOT$|S3_|ADMIN_TOKEN|SIGNING_SECRET))/;
@@ -27,17 +27,21 @@ export async function findStores(): Promise<void> {
   if (namesStores(process.env)) return;
   const folder = findDevFolder(process.cwd());
   if (!folder) {
-    throw new Failure(
+    throw new CommandFailure(
       EXIT.usage,
       'No stores are set. Run "bucketline dev" in this folder, or set BUCKETLINE_ZOOKEEPER and BUCKETLINE_S3_BUCKET.',
     );
   }
   const where = quote(dirname(folder));
   if (!(await ownerOf(folder))) {
-    throw new Failure(EXIT.unavailable, `"bucketline dev" is not running in ${where}. Start it there, and try again.`);
+    throw new CommandFailure(
+      EXIT.unavailable,
+      `"bucketline dev" is not running in ${where}. Start it there, and try again.`,
+    );
   }
   const settings = readSettings(folder);
-  if (!namesStores(settings)) throw new Failure(EXIT.unavailable, `"bucketline dev" is still starting in ${where}.`);
+  if (!namesStores(settings))
+    throw new CommandFailure(EXIT.unavailable, `"bucketline dev" is still starting in ${where}.`);
   useDevSettings(settings);
 }
 
@@ -66,7 +70,7 @@ export function withQueue<T>(name: string, work: (queue: Queue, line: Line) => P
     } catch (error) {
       if (!hasCode(error, 'NOT_FOUND')) throw error;
       const names = (await line.listQueues()).map((other) => other.name);
-      throw new Failure(EXIT.notFound, `Queue ${quote(name)} does not exist. ${adviceFor(name, names)}`);
+      throw new CommandFailure(EXIT.notFound, `Queue ${quote(name)} does not exist. ${adviceFor(name, names)}`);
     }
     return work(queue, line);
   });

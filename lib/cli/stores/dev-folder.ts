@@ -6,7 +6,7 @@ import { type AddressInfo, connect, createServer } from 'node:net';
 import { dirname, join, resolve } from 'node:path';
 import { parseEnv } from 'node:util';
 import { LOOPBACK } from '../../../infra/local/server-process.ts';
-import { EXIT, Failure } from '../shell/exit.ts';
+import { CommandFailure, EXIT } from '../shell/exit.ts';
 
 const NAME = '.bucketline';
 export const SETTINGS_FILE = 'env';
@@ -68,9 +68,12 @@ export function ownerOf(folder: string): Promise<number | undefined> {
 }
 
 /** Makes the folder this process's, until it ends. */
-export async function claim(folder: string): Promise<void> {
-  const refusal = (which: string): Failure =>
-    new Failure(EXIT.conflict, `"bucketline dev" is already running in this folder${which}. Use it, or stop it first.`);
+export async function lockFolder(folder: string): Promise<void> {
+  const refusal = (which: string): CommandFailure =>
+    new CommandFailure(
+      EXIT.conflict,
+      `"bucketline dev" is already running in this folder${which}. Use it, or stop it first.`,
+    );
   const latest = latestRun(folder);
   const owner = await processOf(folder, latest);
   if (owner) throw refusal(`, as process ${owner}`);

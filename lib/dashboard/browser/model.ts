@@ -1,12 +1,14 @@
+import type * as diagnosis from '../../admin/diagnosis.ts';
 import type { BarrierStatus, LockStatus } from '../../coordination/types.ts';
-import type * as library from '../../index.ts';
+import type { Settings } from '../../core/settings.ts';
+import type * as library from '../../core/types.ts';
 
 /** A value as the API sends it. */
 export type Json<T> = T extends Date ? string : T extends object ? { [Key in keyof T]: Json<T[Key]> } : T;
 
-export type Diagnosis = Json<library.Diagnosis>;
-export type Cause = Json<library.Cause>;
-export type Subject = Json<library.Subject>;
+export type Diagnosis = Json<diagnosis.Diagnosis>;
+export type Cause = Json<diagnosis.Cause>;
+export type Subject = Json<diagnosis.Subject>;
 export type QueueEvent = Json<library.QueueEvent>;
 export type Worker = Json<library.WorkerInfo>;
 export type Barrier = Json<BarrierStatus>;
@@ -14,7 +16,7 @@ export type Lock = Json<LockStatus>;
 
 export interface Queue {
   name: string;
-  settings: library.Settings;
+  settings: Settings;
   stats: library.Stats;
 }
 

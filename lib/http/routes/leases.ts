@@ -10,7 +10,7 @@ import { invalidToken } from '../pipeline/access.ts';
 import { Reply } from '../pipeline/reply.ts';
 import { type Route, type RouteRequest, route } from '../pipeline/route.ts';
 import { findToken } from '../pipeline/tokens.ts';
-import { messageSchema, viewOf } from './listings.ts';
+import { jsonViewOf, messageSchema } from './listings.ts';
 
 /** How long an extension waits for a new `bodyUrl`. It does without, since it must also work while S3 is down. */
 const BODY_URL_WAIT_MS = 1000;
@@ -29,7 +29,7 @@ const leasedSchema = messageSchema.extend({
 async function leasedViewOf(message: LeasedMessage): Promise<z.output<typeof leasedSchema>> {
   const { lease, leaseExpiresAt, attempt, fencingToken, fanIn, bodyUrl, checksum, etag } = message;
   const body = bodyUrl ? { bodyUrl } : { bodyBase64: (await message.bytes()).toString('base64') };
-  return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, checksum, etag, ...viewOf(message), ...body };
+  return { lease, leaseExpiresAt, attempt, fencingToken, fanIn, checksum, etag, ...jsonViewOf(message), ...body };
 }
 
 /**

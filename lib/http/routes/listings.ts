@@ -23,7 +23,7 @@ const listedSchema = messageSchema.extend({
   damaged: z.literal(true).optional().describe('The body is missing or does not match its checksum.'),
 });
 
-export function viewOf(message: MessageView): z.output<typeof messageSchema> {
+export function jsonViewOf(message: MessageView): z.output<typeof messageSchema> {
   const { id, group, priority, attributes, contentType, size, enqueuedAt } = message;
   return { id, group, priority, attributes, contentType, size, enqueuedAt };
 }
@@ -44,7 +44,7 @@ async function messagePage<T extends MessageView & { cursor: string; attempts: n
     const shown = message.size <= Math.max(left, HTTP_LIMITS.listedBodyBytes);
     if (shown) left -= message.size;
     const body = shown ? await listedBodyOf(message) : {};
-    return { ...viewOf(message), attempts: message.attempts, ...body, ...fieldsOf(message) };
+    return { ...jsonViewOf(message), attempts: message.attempts, ...body, ...fieldsOf(message) };
   });
   return { messages: await Promise.all(views), next };
 }

@@ -1,5 +1,6 @@
 import * as z from 'zod';
 import { replayOptionsSchema } from '../../core/options.ts';
+import type { SweepResult } from '../../core/types.ts';
 import { inLambda } from '../../lambda/runtime.ts';
 import type { Queue } from '../../library/queue.ts';
 import { instant } from '../pipeline/fields.ts';
@@ -73,7 +74,7 @@ export const operatorRoutes: Route[] = [
       removedFanIns: z.int(),
       removedBarriers: z.int(),
       removedLocks: z.int(),
-    }),
+    } satisfies Record<keyof SweepResult, unknown>),
     handle: ({ line, hangUp, timeLeftMs }) => line.sweep({ deadline: Date.now() + timeLeftMs(), signal: hangUp() }),
   }),
 ];
