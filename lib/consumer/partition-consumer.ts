@@ -174,7 +174,8 @@ export class PartitionConsumer {
     });
     if (!look) return false;
 
-    const snapshot = await watcher.look(this.#reports.length > 0, deadline);
+    const reported = this.#reports.length;
+    const snapshot = await watcher.look(reported > 0, deadline);
     if (snapshot.changedByOthers) receiver.review?.(this, snapshot.before.ledger);
     const suspectsHeld =
       snapshot.gone.length > 0 ? await this.#shared.deadWorkers.suspectsHeld(snapshot, deadline) : undefined;
@@ -186,6 +187,7 @@ export class PartitionConsumer {
     const suspendedMs = queue.suspendedUntil('consumers') - snapshot.now;
     const { change, verdicts, expiries, claims, loads, more } = this.#applyRules(
       snapshot,
+      this.#reports.slice(0, snapshot.unguarded ? reported : undefined).map(({ outcome }) => outcome),
       lost,
       suspectsHeld,
       suspendedMs > 0 || room === 0 ? undefined : this.#demand(room, isolatedWaitMs > 0),
@@ -213,7 +215,8 @@ export class PartitionConsumer {
     });
 
     const timerDelayMs = this.idleList.second ? TIMING.standbyMoveDelayMs : 0;
-    const dueAt = this.#background.start(snapshot, change, loads, receiver.accepting() ? timerDelayMs : Infinity);
+    const movesTimers = receiver.accepting() && suspendedMs <= 0;
+    const dueAt = this.#background.start(snapshot, change, loads, movesTimers ? timerDelayMs : Infinity);
     await this.#handle({
       type: 'stored',
       room,
@@ -273,6 +276,7 @@ export class PartitionConsumer {
   /** Settles this consumer's outcomes, ends the leases of those that are gone, and meets the demand. */
   #applyRules(
     { before, gone, ends, timers, now }: PartitionSnapshot,
+    outcomes: Outcome[],
     lost: LostLease[],
     suspectsHeld: Moment['suspectsHeld'],
     demand: Demand | undefined,
@@ -286,7 +290,6 @@ export class PartitionConsumer {
       lowest,
       groupAt: (priority, offset) => this.partition.reader(priority).groupAt(offset),
     };
-    const outcomes = this.#reports.map(({ outcome }) => outcome);
 
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);

@@ -24,6 +24,8 @@ export interface PartitionSnapshot {
   timers: { log: Log; nextDue: number }[];
   /** Refuses a claim at a priority if a higher one has got messages that `ends` does not show. */
   guardsAbove(priority: number): Op[];
+  /** Those guards are left out this time, so a claim must not follow a handler that ended during the look. */
+  unguarded: boolean;
   /** The workers that hold leases here and are no longer present. */
   gone: string[];
 }
@@ -105,10 +107,13 @@ export class PartitionWatcher {
     await this.idleList.findPlace(deadline);
     const readAt = performance.now();
     const watch = this.watching !== 'none';
+    // A claim with no guard is sound only if the logs are read after the ledger that lets its group go on.
+    const unguarded = this.#guardRefused;
+    const readFirst = unguarded ? await this.#readLedger(false, deadline) : undefined;
     const { ends, timers, guardsAbove } = await this.#readLogs(watch, deadline);
 
-    // The ledger is read last, so that it is as fresh as it can be when it is written.
-    const before = await this.#readLedger(toWrite, deadline);
+    // Otherwise the ledger is read last, so that it is as fresh as it can be when it is written.
+    const before = readFirst ?? (await this.#readLedger(toWrite, deadline));
 
     const owners = before.ledger.backlogs.flatMap(({ lease }) =>
       lease && !lease.pulled && lease.owner !== this.#workerId ? lease.owner : [],
@@ -131,6 +136,7 @@ export class PartitionWatcher {
       ends,
       timers,
       guardsAbove,
+      unguarded,
       gone,
     };
   }

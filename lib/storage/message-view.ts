@@ -51,7 +51,10 @@ class View implements MessageView {
     return (this.#stored.header.object === undefined ? this.#small() : await this.bytes()).toString();
   };
 
-  readonly json = async <T>(): Promise<T> => JSON.parse((await this.text()).replace(/^\uFEFF/, ''));
+  readonly json = async <T>(): Promise<T> => {
+    const bytes = this.#stored.header.object === undefined ? this.#small() : await this.bytes();
+    return JSON.parse(bytes.toString().replace(/^\uFEFF/, ''));
+  };
 
   readonly stream = async (): Promise<Readable> => {
     const large = largeBodyOf(this.#queue, this.#stored.header);
