@@ -10,18 +10,20 @@ const STALE_MS = 3_600_000;
 
 let bundle: string | undefined;
 
-/** The command as a bundle, which starts several times faster than its source. Test files share it until a source changes. */
-export function cliPath() {
+/** A program as a bundle, which starts several times faster than its source. Test files share it until a source changes. */
+export function bundled(program: 'main' | 'worker-child') {
   bundle ??= join(BUNDLES, versionOfSources());
   if (!existsSync(bundle)) build(bundle);
-  return join(bundle, 'main.js');
+  return join(bundle, `${program}.js`);
 }
+
+export const cliPath = () => bundled('main');
 
 function versionOfSources() {
   const sources = ['lib', 'infra/local'].flatMap((folder) =>
     readdirSync(join(REPOSITORY, folder), { recursive: true }).map((file) => join(folder, file)),
   );
-  const files = [...sources, 'package-lock.json', 'test/harness/cli-bundle.ts'];
+  const files = [...sources, 'package-lock.json', 'test/harness/cli-bundle.ts', 'test/harness/worker-child.ts'];
   return hash('sha1', files.map((file) => `${file} ${changedAt(join(REPOSITORY, file))}`).join('\n'));
 }
 
@@ -38,7 +40,7 @@ function build(folder: string) {
   const outdir = mkdtempSync(join(BUNDLES, 'partial-'));
   buildSync({
     absWorkingDir: REPOSITORY,
-    entryPoints: ['lib/cli/main.ts', 'infra/local/s3-server.ts'],
+    entryPoints: ['lib/cli/main.ts', 'infra/local/s3-server.ts', 'test/harness/worker-child.ts'],
     entryNames: '[name]',
     outdir,
     bundle: true,

@@ -1,8 +1,8 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { createInterface } from 'node:readline';
-import { fileURLToPath } from 'node:url';
 import { onTestFinished } from 'vitest';
+import { bundled } from './cli-bundle.ts';
 import { until } from './line.ts';
 
 export const SESSION_MS = 2000;
@@ -28,9 +28,8 @@ export async function workerProcess(options: {
   concurrency?: number;
   sessionTimeoutMs?: number;
 }) {
-  const program = fileURLToPath(new URL('worker-child.ts', import.meta.url));
   const settings = JSON.stringify({ sessionTimeoutMs: SESSION_MS, ...options });
-  const child = spawn(process.execPath, ['--import', 'tsx', program, settings], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const child = spawn(process.execPath, [bundled('worker-child'), settings], { stdio: ['pipe', 'pipe', 'inherit'] });
   const ended = once(child, 'close');
   const events: WorkerEvent[] = [];
   createInterface(child.stdout).on('line', (line) => events.push(JSON.parse(line)));
