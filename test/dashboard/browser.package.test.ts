@@ -139,7 +139,7 @@ test("the minified Lambda bundle serves it under a stage's prefix, with who is m
   const { outputFiles } = await build({ ...BUNDLING, entryPoints: ['lib/dashboard/page.ts'] });
   const file = join(testFolder(), 'page.mjs');
   await writeFile(file, outputFiles[0].contents);
-  const { dashboardPage } = await import(file);
+  const bundled = (await import(file)).dashboardPage('/dashboard');
   const line = await testLine();
   const handler = apiHandler(testRuntime(line));
   const url = await testServer(async ({ url, method, headers }, response) => {
@@ -151,7 +151,8 @@ test("the minified Lambda bundle serves it under a stage's prefix, with who is m
       headers,
       requestContext: { stage: 'prod', http: { method } },
     };
-    const reply = rawPath === '/prod/dashboard' ? dashboardPage('/dashboard') : await handler(event, {});
+    const reply =
+      rawPath === '/prod/dashboard' ? { statusCode: 200, ...bundled, body: bundled.page } : await handler(event, {});
     response.writeHead(reply.statusCode, reply.headers).end(reply.body);
   });
   const entered = line.barrier(HTML, { parties: ['east', 'west'] }).enter({ member: 'east' });

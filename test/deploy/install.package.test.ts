@@ -104,11 +104,12 @@ describe.each(['tarball', 'git'])('installed from %s in an empty folder', (sourc
       NODE_V8_COVERAGE: coverage,
     });
     // V8's coverage lists every file that was loaded, as a module of either kind.
-    const [report] = await readdir(coverage);
-    const loaded = JSON.parse(await readFile(join(coverage, report), 'utf8')).result.map(({ url }) => url);
+    // Each thread writes a report of its own.
+    const reports = await Promise.all((await readdir(coverage)).map((name) => readFile(join(coverage, name), 'utf8')));
+    const loaded = reports.flatMap((report) => JSON.parse(report).result.map(({ url }) => url));
     expect(loaded).toContainEqual(expect.stringContaining('bucketline/dist/lib/index.js'));
     const unwanted =
-      /dist\/(lib\/(http|cli|delivery)|infra|functions)\/|node_modules\/(@middy|@20minutes|commander|pino|prom-client)\//;
+      /dist\/(lib\/(http|cli|push)|infra|functions)\/|node_modules\/(@middy|@20minutes|commander|pino|prom-client)\//;
     expect(loaded.filter((url) => unwanted.test(url))).toEqual([]);
   });
 

@@ -44,7 +44,7 @@ function resolver(template) {
  */
 export async function startStack(packaged: { output: string; template }) {
   const template = resolver(packaged.template);
-  const { BucketName, NotificationConfiguration } = template.Resources.S3Store.Properties;
+  const { BucketName, NotificationConfiguration } = template.Resources.Payloads.Properties;
   const [notification] = NotificationConfiguration.LambdaConfigurations;
   const { prefix, suffix } = Object.fromEntries(
     notification.Filter.S3Key.Rules.map(({ Name, Value }) => [Name, Value]),

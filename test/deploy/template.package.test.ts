@@ -103,7 +103,7 @@ test('secrets are only referred to, and each function gets only those that it us
 });
 
 test('the S3 bucket is private and encrypted, outlives the stack, and expires nothing', () => {
-  const { DeletionPolicy, UpdateReplacePolicy, Properties } = template.Resources.S3Store;
+  const { DeletionPolicy, UpdateReplacePolicy, Properties } = template.Resources.Payloads;
   expect([DeletionPolicy, UpdateReplacePolicy]).toEqual(['RetainExceptOnCreate', 'Retain']);
   expect(Object.values(Properties.PublicAccessBlockConfiguration)).toEqual([true, true, true, true]);
   expect(Properties.BucketEncryption).toBeDefined();
