@@ -15,7 +15,7 @@ import {
   pathsOf,
   proxiedQueue,
 } from '../harness/queue.ts';
-import { untilEmpty } from './diagnosis-fixture.ts';
+import { inGroups, untilEmpty } from './diagnosis-fixture.ts';
 
 const GROUPS = ['a', 'b', 'c', 'd', 'e'];
 const round = (number) => GROUPS.map((group) => `${group}${number}`);
@@ -284,4 +284,23 @@ test('a sweep that read the ledger before every group was recalled keeps their c
   await line.sweep();
   expect(await raced).toBe(true);
   expect(byGroup(await drained((await testLine({ root: line.root })).queue('q'), nameOf))).toEqual(ALL);
+});
+
+test('why counts every parked group that a limit has held back, until a worker takes it up', async () => {
+  override(PARKING, { keptGroups: 0 });
+  const { queue, direct, travelTo } = await proxiedQueue({
+    ordering: 'group',
+    groupRateLimit: { count: 1, perMs: HOUR },
+  });
+  // These are more than `why` reads of the table.
+  await direct.enqueueBatch([...inGroups(130), ...inGroups(130)]);
+  expect(await drained(direct)).toHaveLength(130);
+  const limits = async () =>
+    (await queue.why()).causes.flatMap(({ kind, sentence }) => (kind === 'limit' ? sentence : []));
+  expect((await limits()).slice(5)).toEqual(['125 more groups are held back.']);
+
+  await travelTo(Date.now() + 2 * HOUR);
+  expect(await limits()).toEqual(['130 groups are held back, or still to be taken up after a hold.']);
+  expect(await drained(queue)).toHaveLength(130);
+  expect(await limits()).toEqual([]);
 });

@@ -16,8 +16,8 @@ export interface Assessment {
   waiting: number;
   inFlight: number;
   delayed: number;
-  /** How many parked groups are blocked or failing beyond those in the lists. */
-  unlisted: { blocked: number; failing: number };
+  /** How many parked groups of each kind there are beyond those in the lists. A held one counts until it is recalled. */
+  unlisted: { blocked: number; failing: number; held: number };
   /** Since when every attempt has failed or been handed back, if that is so. */
   failingSince: number | undefined;
   /** Since when a worker with room could have taken something, if it could now. */
@@ -26,9 +26,8 @@ export interface Assessment {
   full: number[];
   /** Some messages could start but for a limit of the whole queue. */
   limited: boolean;
-  /** The backlogs that wait for a limit of their group, and how many more such groups are parked. */
+  /** The backlogs that wait for a limit of their group. */
   held: HeldHead[];
-  unlistedHeld: number;
   hung: GroupHead[];
   blocked: GroupHead[];
   failing: GroupHead[];
@@ -57,21 +56,28 @@ export function assess(queueState: QueueState, hungAfterMs: number): Assessment 
   const unlisted = {
     blocked: sum(partitions, ({ ledger }) => ledger.parked.blocked),
     failing: sum(partitions, ({ ledger }) => ledger.parked.retrying - ledger.parked.held),
+    held: sum(partitions, ({ ledger }) => ledger.parked.held),
   };
   const held: HeldHead[] = [];
-  let unlistedHeld = sum(partitions, ({ ledger }) => ledger.parked.held);
   for (const [partition, { ledger, parked }] of partitions.entries()) {
-    unlistedHeld -= new Set(parked.filter(({ heldUntil }) => heldUntil > 0).map(({ group }) => group)).size;
-    for (const backlog of parked.filter(({ heldUntil }) => heldUntil === 0)) {
-      const standing = standingOf(backlog);
-      if (standing === 'blocked' || standing === 'failing') unlisted[standing] = Math.max(0, unlisted[standing] - 1);
-    }
-    for (const backlog of [...ledger.backlogs, ...parked]) {
+    /** Puts a backlog in the list for what holds it, and gives whether there is one. */
+    const list = (backlog: GroupBacklog): boolean => {
       const standing = standingOf(backlog);
       const limit = standing === 'blocked' ? undefined : limitOn(backlog, ledger, conditions);
       if (limit) held.push({ partition, backlog, limit });
       else if (standing) heads[standing].push({ partition, backlog });
+      return (limit ?? standing) !== undefined;
+    };
+    ledger.backlogs.forEach(list);
+    const listed = new Map<string, keyof typeof unlisted>();
+    for (const backlog of parked) {
+      if (!list(backlog) || listed.get(backlog.group) === 'blocked') continue;
+      // This is the count that the ledger has the group in, which may not be the list that it is in now.
+      if (backlog.state === 'blocked') listed.set(backlog.group, 'blocked');
+      else if (backlog.heldUntil > 0) listed.set(backlog.group, 'held');
+      else if (backlog.failed && !listed.has(backlog.group)) listed.set(backlog.group, 'failing');
     }
+    for (const kind of listed.values()) unlisted[kind] = Math.max(0, unlisted[kind] - 1);
   }
   for (const list of Object.values(heads)) {
     list.sort(({ backlog: a }, { backlog: b }) => (a.lease?.since ?? 0) - (b.lease?.since ?? 0) || a.first - b.first);
@@ -87,7 +93,6 @@ export function assess(queueState: QueueState, hungAfterMs: number): Assessment 
     unlisted,
     limited: trials.some(({ limited }) => limited),
     held: held.sort((a, b) => a.backlog.first - b.backlog.first),
-    unlistedHeld: Math.max(0, unlistedHeld),
     failingSince: failingSince(
       partitions.map(({ ledger }) => ledger),
       earliest(partitions.map(({ oldestAt }) => oldestAt)) ?? now,

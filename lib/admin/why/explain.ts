@@ -57,7 +57,7 @@ export function explain(
   const waitsFor = assessment.held.filter(({ limit }) => limit !== 'paused');
   const limits = [
     ...(assessment.limited ? queueLimitCauses(queueState) : []),
-    ...groupLimitCauses(queueState, waitsFor, assessment.unlistedHeld, NAMED, (head) =>
+    ...groupLimitCauses(queueState, waitsFor, assessment.unlisted.held, NAMED, (head) =>
       subjectOf(head, queueState, details),
     ),
   ];

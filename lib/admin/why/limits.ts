@@ -43,7 +43,7 @@ export function queueLimitCauses({ name, now, settings, conditions }: QueueState
 }
 
 export function groupLimitCauses(
-  { settings }: QueueState,
+  { settings, partitions, now }: QueueState,
   heads: HeldHead[],
   unlisted: number,
   most: number,
@@ -63,7 +63,12 @@ export function groupLimitCauses(
   });
   const more = heads.length - named.length + unlisted;
   if (more === 0) return named;
-  return [...named, { kind: 'limit', sentence: `${counted(more, 'more group is', 'more groups are')} held back.` }];
+  const groups =
+    named.length > 0 ? counted(more, 'more group is', 'more groups are') : counted(more, 'group is', 'groups are');
+  // Only a worker finds out whether a parked group whose time has come may start.
+  const isDue = partitions.some(({ ledger: { parked } }) => parked.held > 0 && parked.nextRetryAt <= now);
+  const sentence = `${groups} held back${isDue ? ', or still to be taken up after a hold' : ''}.`;
+  return [...named, { kind: 'limit', sentence }];
 }
 
 export function pausedGroupCauses({ name, pausedGroups }: QueueState, most: number): Cause[] {
