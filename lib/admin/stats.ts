@@ -6,7 +6,15 @@ import { LIMITS, MINUTE_MS } from '../core/limits.ts';
 import { sum } from '../core/sum.ts';
 import type { Gauges, Stats } from '../core/types.ts';
 import { isFull } from '../ledger/claim.ts';
-import { countUnfinished, firstUnfinished, frontierOf, isBlocked, type Ledger, nextChange } from '../ledger/ledger.ts';
+import {
+  countUnfinished,
+  firstUnfinished,
+  frontierOf,
+  isBlocked,
+  type Ledger,
+  nextChange,
+  STRICT_GROUP,
+} from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import { bucketStart, type Head } from '../storage/bucket.ts';
 import type { Log, Tail } from '../storage/log/log.ts';
@@ -163,6 +171,29 @@ export async function nextDueMs(
   });
   const next = Math.min(...times);
   return next === Infinity ? undefined : Math.max(0, next - now);
+}
+
+/** Whether some messages are blocked, and every other unfinished one is known to be behind one of those. */
+export async function isAllBlocked(
+  { settings }: QueueMetadata,
+  partitions: Partition[],
+  deadline: Deadline,
+): Promise<boolean> {
+  const surveys = await survey(partitions, deadline);
+  const isStuck = ({ ledger, ends }: Survey): boolean => {
+    const blocked = ledger.backlogs.filter((backlog) => isBlocked(backlog, settings));
+    const isBehind = (group: string, priority: number): boolean =>
+      blocked.some((head) => head.group === group && head.priority >= priority);
+    // The group of an unread message is not known, unless there is only one.
+    const isUnreadBehind = (priority: number): boolean =>
+      settings.ordering === 'strict' && isBehind(STRICT_GROUP, priority);
+    return (
+      ledger.parked.retrying === 0 &&
+      ledger.backlogs.every(({ group, priority, lease }) => !lease && isBehind(group, priority)) &&
+      ends.every((end, priority) => end <= frontierOf(ledger, priority) || isUnreadBehind(priority))
+    );
+  };
+  return surveys.every(isStuck) && surveys.some(({ ledger }) => ledger.backlogs.length + ledger.parked.blocked > 0);
 }
 
 export interface MeasuredQueue {

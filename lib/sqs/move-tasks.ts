@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import * as z from 'zod';
+import { isAllBlocked } from '../admin/stats.ts';
 import { sleep } from '../core/deadline.ts';
 import { messageOf } from '../core/errors.ts';
 import type { Connection } from '../library/connect.ts';
@@ -197,8 +198,11 @@ async function moveSome({ queues }: Connection, inbox: Inbox, task: Task): Promi
   const options = { maxMessages, visibilityMs: HOLD_MS, waitMs: WAIT_MS, isMove: true };
   const messages = await inbox.receive(queues, parts, options);
   if (messages.length === 0) {
-    // Messages may be waiting behind a locked group, a pause or a limit.
-    return (await countMessages(parts)).ApproximateNumberOfMessages ? {} : { status: 'COMPLETED' };
+    if (!(await countMessages(parts)).ApproximateNumberOfMessages) return { status: 'COMPLETED' };
+    // It waits for a locked group, a pause or a limit, but a blocked message needs an operator's decision.
+    if (!(await isAllBlocked(parts.queue, parts.partitions, parts.queue.deadline()))) return {};
+    const advice = `Retry or skip what "bucketline why ${parts.queue.name}" names, and start another task.`;
+    return { status: 'FAILED', failure: `The messages that are left are blocked, or behind one that is. ${advice}` };
   }
   const fail = async (moved: number, failure: string): Promise<Partial<Task>> => {
     await Promise.all(messages.slice(moved).map(({ handle }) => inbox.receipts.handBack(handle)));

@@ -1,5 +1,9 @@
-import { expect, test, vi } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { PARKING } from '../../lib/ledger/parking.ts';
+import { Inbox } from '../../lib/sqs/inbox.ts';
 import { SqsService } from '../../lib/sqs/service.ts';
+import { until } from '../harness/line.ts';
+import { DAY, HOUR, numbers, override } from '../harness/queue.ts';
 import { queueOn, redriveTo, refused, testSqs } from './fixture.ts';
 
 const LEGACY = 'AWS.SimpleQueueService.';
@@ -123,6 +127,27 @@ test('a message expires after the retention period, which a queue has only if SQ
   expect(await native.bodies()).toEqual(['old']);
 });
 
+test.each(['q', 'q.fifo'])(
+  'a short poll of %s gets past a mass of expired messages, and takes no others',
+  async (name) => {
+    const { create, line } = await testSqs();
+    const queue = await create(name, { MessageRetentionPeriod: '60' });
+    const { clock } = (await line.queues.current(name)).queue;
+    const latest = vi.spyOn(clock, 'latest').mockReturnValue(clock.latest() - DAY);
+    await line.queue(name).enqueueBatch(numbers(950).map((body) => ({ body, group: 'abc'[Number(body) % 3] })));
+    latest.mockRestore();
+    await queue.fill('a1', 'a2', 'a3');
+
+    const { counters } = line.stores.zookeeper;
+    const { writes } = counters;
+    expect(await queue.bodies({ MaxNumberOfMessages: 1, VisibilityTimeout: 0, WaitTimeSeconds: 0 })).toEqual(['a1']);
+    expect(counters.writes - writes).toBeLessThan(200);
+    expect(await queue.counts()).toEqual([3, 0, 0]);
+    const left = (await queue.receive()).map(({ Body, Attributes }) => `${Body} ${Attributes.ApproximateReceiveCount}`);
+    expect(left).toEqual(['a1 2', 'a2 1', 'a3 1']);
+  },
+);
+
 test('a message that was delayed for longer than the retention period is still received', async () => {
   const { create, line } = await testSqs();
   const queue = await create('q', { MessageRetentionPeriod: '60' });
@@ -218,6 +243,66 @@ test('a move task waits for a group that is locked, and dead-letters nothing fur
   await sqs.startMessageMoveTask({ SourceArn: dead.arn });
   await expect.poll(task, SOON).toMatchObject({ Status: 'COMPLETED' });
   expect(await queue.bodies()).toEqual(['a1', 'a2', 'a3']);
+});
+
+/** Waits until a move task has found nothing to receive, and has decided to look again. */
+async function untilMoveWaits() {
+  const receive = vi.spyOn(Inbox.prototype, 'receive');
+  onTestFinished(() => receive.mockRestore());
+  await until(() => receive.mock.settledResults.slice(0, -1).some(({ value }) => value?.length === 0));
+}
+
+test('a move task waits for a queue that is paused', async () => {
+  const { sqs, line, dead, queue, task } = await withDeadLetters('a1', 'a2');
+  await line.queue(dead.name).pause();
+  await sqs.startMessageMoveTask({ SourceArn: dead.arn });
+  await untilMoveWaits();
+  expect(await task()).toMatchObject({ Status: 'RUNNING', ApproximateNumberOfMessagesMoved: 0 });
+  await line.queue(dead.name).resume();
+  await expect.poll(task, SOON).toMatchObject({ Status: 'COMPLETED' });
+  expect(await queue.bodies()).toEqual(['a1', 'a2']);
+});
+
+test.each(['rateLimit', 'groupRateLimit'])('a move task waits for the %s of its source', async (limit) => {
+  const { sqs, line, dead, queue, task } = await withDeadLetters('a1', 'a2');
+  await line.queue(dead.name).update({ [limit]: { count: 1, perMs: HOUR } });
+  await sqs.startMessageMoveTask({ SourceArn: dead.arn });
+  await untilMoveWaits();
+  expect(await task()).toMatchObject({ Status: 'RUNNING', ApproximateNumberOfMessagesMoved: 1 });
+  await line.queue(dead.name).update({ [limit]: null });
+  await expect.poll(task, SOON).toMatchObject({ Status: 'COMPLETED' });
+  expect(await queue.bodies()).toEqual(['a1', 'a2']);
+});
+
+test.each([
+  { ordering: 'group', keptGroups: 16, others: ['b1', 'b2'] },
+  { ordering: 'group', keptGroups: 0, others: ['b1', 'b2'] },
+  { ordering: 'strict', keptGroups: 16, others: [] },
+])('a move task moves what it can, and then fails at a blocked group: %o', async ({ ordering, keptGroups, others }) => {
+  override(PARKING, { keptGroups });
+  const { sqs, create, line } = await testSqs();
+  const dead = await line.createQueue('dead.fifo', { ordering, onExhausted: 'block' });
+  const SourceArn = queueOn(sqs, dead.name).arn;
+  const queue = await create('q.fifo', redriveTo({ arn: SourceArn }, 1));
+  await dead.enqueueBatch(['a1', 'a2', 'b1', 'b2'].map((body) => ({ body, group: body[0] })));
+  await dead.fail((await dead.lease())[0].lease, { permanent: true });
+  const task = async () => (await sqs.listMessageMoveTasks({ SourceArn })).Results[0];
+
+  await dead.pause();
+  await sqs.startMessageMoveTask({ SourceArn, DestinationArn: queue.arn });
+  if (others.length > 0) await untilMoveWaits();
+  await dead.resume();
+  await expect.poll(task, SOON).toMatchObject({
+    Status: 'FAILED',
+    FailureReason: expect.stringMatching(/blocked.*bucketline why dead.fifo/),
+    ApproximateNumberOfMessagesMoved: others.length,
+  });
+  expect(await queue.bodies()).toEqual(others);
+
+  await dead.retry();
+  await sqs.startMessageMoveTask({ SourceArn, DestinationArn: queue.arn });
+  await expect.poll(task, SOON).toMatchObject({ Status: 'COMPLETED' });
+  expect(await dead.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
 });
 
 test('a dead-letter queue that refuses a message does not keep its source from being received', async () => {
