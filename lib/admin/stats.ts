@@ -30,7 +30,7 @@ import { conditionsOf, openAt, tryClaim } from './trial.ts';
 const FAILING_SETBACKS = 3;
 
 /** A partition as a fixed number of reads shows it, however long its backlog. */
-interface Survey {
+export interface Survey {
   partition: Partition;
   ledger: Ledger;
   /** By priority, the offset that the next message will get. */

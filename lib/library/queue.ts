@@ -148,8 +148,7 @@ export class Queue {
   /** Whether the queue is moving, what holds it up, and the command that mends each cause. */
   async why(options: WhyOptions = {}): Promise<Diagnosis> {
     const { hungAfterMs } = parseInput(whyOptionsSchema, options, 'why option');
-    const { queue, partitions, objects, deadLetters } = await this.#current();
-    return why(queue, partitions, objects, deadLetters, hungAfterMs);
+    return why(await this.#current(), hungAfterMs);
   }
 
   /** The last 50 takeovers, timeouts and operators' actions, newest first. */

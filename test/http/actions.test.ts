@@ -1,7 +1,8 @@
 import { expect, test } from 'vitest';
 import { HOUR_MS } from '../../lib/core/limits.ts';
 import { inGroups } from '../admin/diagnosis-fixture.ts';
-import { until } from '../harness/line.ts';
+import { proxied, testLine, testRoot, until } from '../harness/line.ts';
+import { numbers } from '../harness/queue.ts';
 import { testApi, testQueue } from './fixture.ts';
 
 const named = ({ actions }, name) => actions.find((action) => action.name === name);
@@ -76,6 +77,34 @@ test('a redrive of all is refused if the count has changed, and the list has wha
   expect((await send(call, named((await call('GET /queues/q')).body, 'redriveAll'))).body).toEqual({ count: 2 });
   expect((await send(call, named(listed, 'retryAll'))).body).toEqual({ count: 0 });
   expect((await call('GET /queues/q/totals')).body).toEqual({ enqueued: 4, finished: 0, failedAttempts: 2 });
+});
+
+test('a page of queues asks S3 and catches up with ZooKeeper once, and reads each ledger once', async () => {
+  const { zk, s3, line } = await proxied(testRoot());
+  const other = await testLine({ root: line.root });
+  const { call } = await testApi({ line });
+  const names = numbers(20).map((number) => `q${number}`);
+  await Promise.all(names.map(async (name) => (await other.createQueue(name)).enqueue('x')));
+  const list = async () => (await call('GET /queues?why=true')).body.queues;
+  await list();
+  await other.queue('q0').pause();
+
+  const paths = [];
+  zk.onRequest(({ path }) => void paths.push(path));
+  const { counters } = line.stores.zookeeper;
+  const { writes } = counters;
+  s3.requests.length = 0;
+  const [first, ...rest] = await list();
+  expect(first).toMatchObject({ stats: { paused: true }, why: { kinds: ['paused'] } });
+  expect(rest).toMatchObject(Array(19).fill({ stats: { waiting: 1 }, why: { kinds: ['no-worker'] } }));
+  // A slow request may be hedged, and the clock may need a write.
+  expect(s3.requests.length).toBeLessThan(5);
+  expect(counters.writes - writes).toBeLessThan(5);
+  // Its time of writing takes a second request.
+  expect(paths.filter((path) => path?.endsWith('/ledger'))).toHaveLength(2 * names.length);
+
+  s3.fail(403);
+  for (const { why } of await list()) expect(why.kinds).toContain('s3-unavailable');
 });
 
 test('a reset spares a later holder of a lock, and a later round of a barrier', async () => {

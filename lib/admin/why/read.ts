@@ -15,7 +15,7 @@ import { countIntents } from '../../storage/messages/objects.ts';
 import type { MessageHeader } from '../../storage/messages/segment.ts';
 import type { MismatchKind } from '../../storage/pairing.ts';
 import type { QueueMetadata } from '../../storage/queue-metadata.ts';
-import { oldestAt, survey, withoutS3 } from '../stats.ts';
+import { oldestAt, type Survey, withoutS3 } from '../stats.ts';
 import { type Conditions, conditionsOf } from '../trial.ts';
 import { earliest } from '../wording.ts';
 
@@ -71,13 +71,13 @@ export interface QueueState {
 
 export async function readQueue(
   queue: QueueMetadata,
-  all: Partition[],
+  surveying: Promise<Survey[]>,
   objects: Objects,
   deadLetters: DeadLetters,
   deadline: Deadline,
 ): Promise<QueueState> {
   const [partitions, usage, events] = await Promise.all([
-    readPartitions(queue, all, deadline),
+    readPartitions(queue, surveying, deadline),
     readUsage(queue, objects, deadLetters, deadline),
     readHistory(queue, deadline),
   ]);
@@ -124,10 +124,10 @@ async function readUsage(
 
 async function readPartitions(
   queue: QueueMetadata,
-  partitions: Partition[],
+  surveying: Promise<Survey[]>,
   deadline: Deadline,
 ): Promise<PartitionState[]> {
-  const readings = (await survey(partitions, deadline)).map(async (surveyed) => {
+  const readings = (await surveying).map(async (surveyed) => {
     const { partition, ledger, ends, logs } = surveyed;
     const timesAt = async (offsetsOf: (priority: number) => number[]): Promise<number | undefined> => {
       const times = logs.map(({ log, reader, tail }) => {
@@ -176,9 +176,19 @@ export interface HeadDetails {
   deadErrors?: string[];
 }
 
+/** Gives why S3 cannot be used, if it cannot. */
+export function probeS3({ stores: { s3, timeoutMs }, prefix }: QueueMetadata): Promise<string | undefined> {
+  return s3.get(`${prefix}probe`, within(timeoutMs * S3_SHARE)).then(() => undefined, messageOf);
+}
+
 /** Looks up the last error and the message of each head, for as long as S3 answers. */
-export async function lookUp(queue: QueueMetadata, partitions: Partition[], heads: GroupHead[]): Promise<HeadDetails> {
-  const { s3, timeoutMs } = queue.stores;
+export async function lookUp(
+  queue: QueueMetadata,
+  partitions: Partition[],
+  heads: GroupHead[],
+  probe: typeof probeS3,
+): Promise<HeadDetails> {
+  const { timeoutMs } = queue.stores;
   const done = new AbortController();
   // A fetch may be shared with a worker of this process, so it is left to run and only the waiting is cut short.
   const timeUp = sleep(timeoutMs * S3_SHARE, done.signal);
@@ -197,8 +207,7 @@ export async function lookUp(queue: QueueMetadata, partitions: Partition[], head
   };
   try {
     // The messages may come from a cache, and so prove nothing about S3.
-    const probe = s3.get(`${queue.prefix}probe`, within(timeoutMs * S3_SHARE)).then(() => undefined, messageOf);
-    const [s3Error, ...found] = await Promise.all([probe, ...heads.map(detailOf)]);
+    const [s3Error, ...found] = await Promise.all([probe(queue), ...heads.map(detailOf)]);
     return { heads: new Map(found), s3Error };
   } finally {
     done.abort();

@@ -1,13 +1,18 @@
 import * as z from 'zod';
-import { CAUSE_KINDS, LIMIT_NAMES } from '../../admin/diagnosis.ts';
-import { gauges } from '../../admin/stats.ts';
+import { CAUSE_KINDS, type Diagnosis, LIMIT_NAMES } from '../../admin/diagnosis.ts';
+import { gauges, stats, survey } from '../../admin/stats.ts';
+import { why } from '../../admin/why/index.ts';
+import { probeS3 } from '../../admin/why/read.ts';
+import { within } from '../../core/deadline.ts';
 import { sourceSchema, targetSchema } from '../../core/endpoints.ts';
 import { hasCode, messageOf } from '../../core/errors.ts';
-import { pauseOptionsSchema } from '../../core/options.ts';
+import { pauseOptionsSchema, whyOptionsSchema } from '../../core/options.ts';
 import { rateSchema, settingsSchema } from '../../core/settings.ts';
-import type { QueueInfo } from '../../core/types.ts';
+import type { QueueInfo, Stats } from '../../core/types.ts';
+import type { Connection } from '../../library/connect.ts';
 import type { Line } from '../../library/line.ts';
 import type { Queue } from '../../library/queue.ts';
+import { QUEUES } from '../../storage/layout.ts';
 import { actionsSchema, causeActions, queueActions } from '../actions.ts';
 import type { Caller } from '../pipeline/access.ts';
 import { nextCursor, numeric, pageQuery, takePage } from '../pipeline/fields.ts';
@@ -84,17 +89,49 @@ const eventsSchema = z
   .array(z.object({ at: z.date(), kind: z.string(), detail: z.string() }))
   .describe('Newest first.');
 
+type QueueView = z.output<typeof queueSchema>;
+type Verdict = z.output<typeof verdictSchema>;
+
 /** Only the admin sees a target's headers, because they hold its credentials. */
-async function queueView(queue: Queue, caller: Caller, info?: QueueInfo): Promise<z.output<typeof queueSchema>> {
-  const { name, createdAt, settings } = info ?? (await queue.info());
+function viewOf({ name, createdAt, settings }: QueueInfo, stats: Stats, caller: Caller): QueueView {
   const target = settings.target && !caller.admin ? { ...settings.target, headers: undefined } : settings.target;
-  const stats = await queue.stats();
   return { name, createdAt, settings: { ...settings, target }, stats, actions: queueActions(caller, name, stats) };
 }
 
+async function queueView(queue: Queue, caller: Caller): Promise<QueueView> {
+  return viewOf(await queue.info(), await queue.stats(), caller);
+}
+
+/** The queues of a page share one catch-up with ZooKeeper and one probe of S3, and each is surveyed once. */
+async function pageViews(
+  { stores, queues }: Pick<Connection, 'stores' | 'queues'>,
+  caller: Caller,
+  infos: QueueInfo[],
+  withWhy: boolean | undefined,
+): Promise<(QueueView & { why?: Verdict })[]> {
+  await stores.zookeeper.stat(QUEUES, { ...within(stores.timeoutMs), fresh: true });
+  const { hungAfterMs } = whyOptionsSchema.parse({});
+  let probing: ReturnType<typeof probeS3> | undefined;
+  const probe: typeof probeS3 = (queue) => (probing ??= probeS3(queue));
+  const views = infos.map((info) =>
+    queues.use(info.name, async (parts) => {
+      const { queue, partitions, deadLetters } = parts;
+      const deadline = queue.deadline();
+      await queue.reload(deadline);
+      const surveying = survey(partitions, deadline);
+      const [figures, verdict] = await Promise.all([
+        stats(queue, surveying, deadLetters, deadline),
+        withWhy ? verdictOf(why(parts, hungAfterMs, surveying, probe)) : undefined,
+      ]);
+      return { ...viewOf(info, figures, caller), why: verdict };
+    }),
+  );
+  return (await Promise.all(views.map((view) => view.catch(unlessMissing)))).filter((view) => view !== undefined);
+}
+
 /** A queue that cannot be diagnosed must not hide the others of its list. */
-function verdictOn(queue: Queue): Promise<z.output<typeof verdictSchema>> {
-  return queue.why().then(
+function verdictOf(diagnosing: Promise<Diagnosis>): Promise<Verdict> {
+  return diagnosing.then(
     ({ moving, summary, causes }) => ({ moving, summary, kinds: [...new Set(causes.map(({ kind }) => kind))] }),
     (error: unknown) => ({ summary: messageOf(error), kinds: [] }),
   );
@@ -119,24 +156,14 @@ export const queueRoutes: Route[] = [
     scope: 'read',
     query: pageQuery.extend({ why: z.stringbool().optional().describe('Add what `why` says of each.') }),
     response: z.object({ queues: z.array(queueSchema.extend({ why: verdictSchema.optional() })), next: nextCursor }),
-    async handle({ query, caller, line }) {
+    async handle({ query, caller, line, stores, queues }) {
       const { infos, next } = await takePage(
         'infos',
         visibleQueues(line, caller, query.after),
         query.limit,
         ({ name }) => name,
       );
-      const queues = await Promise.all(
-        infos.map(async (info) => {
-          const queue = line.queue(info.name);
-          const [view, why] = await Promise.all([
-            queueView(queue, caller, info).catch(unlessMissing),
-            query.why ? verdictOn(queue) : undefined,
-          ]);
-          return view && { ...view, why };
-        }),
-      );
-      return { queues: queues.filter((queue) => queue !== undefined), next };
+      return { queues: await pageViews({ stores, queues }, caller, infos, query.why), next };
     },
   }),
 
