@@ -14,7 +14,7 @@ import { fromOrigin } from '../storage/log/timers.ts';
 import { type DeadLetters, type Letter, letterName } from '../storage/messages/dead-letters.ts';
 import { movedRow, movedTo } from '../storage/messages/marks.ts';
 import { viewOf } from '../storage/messages/message-view.ts';
-import { largeBodyOf, type Objects } from '../storage/messages/objects.ts';
+import { largeBodyOf } from '../storage/messages/objects.ts';
 import {
   afresh,
   countThatFit,
@@ -31,19 +31,13 @@ import { UnreadableRun } from '../storage/tables/run-reader.ts';
 import { retryOnConflict } from '../zookeeper/records.ts';
 import { parseCursor } from './peek.ts';
 import { inSteps, type Tally } from './steps.ts';
+import type { StoredQueue } from './stored-queue.ts';
 import { inGroup } from './wording.ts';
 
 /** A redrive holds this much in memory, and shares it out among the logs that the letters came from. */
 const PAGE = { letters: 4000, bytes: 8 * 1024 * 1024 };
 const IDS_PER_REMOVAL = 100;
 const DISCARDS_PER_COMMIT = 1000;
-
-interface DeadLetterParts {
-  queue: QueueMetadata;
-  partitions: Partition[];
-  deadLetters: DeadLetters;
-  objects: Objects;
-}
 
 /** Lists the dead letters in the order in which they stood in the log, and then a stand-in for each run that cannot be read. */
 export async function* listDeadLetters(
@@ -71,7 +65,7 @@ export async function* listDeadLetters(
  * Appends all dead letters, or a group's, to their logs, under their own ids and with no attempt used. Gives their
  * number. Those that cannot be read stay where they are, which is an error if no other was moved.
  */
-export async function redriveAll(parts: DeadLetterParts, group: string | undefined): Promise<number> {
+export async function redriveAll(parts: StoredQueue, group: string | undefined): Promise<number> {
   const moving = new Redrive(parts);
   const count = await inSteps('redrive', (tally) => moving.all(group, tally));
   if (count === 0) for (const error of moving.unreadable.values()) throw error;
@@ -80,7 +74,7 @@ export async function redriveAll(parts: DeadLetterParts, group: string | undefin
 }
 
 /** Deletes all dead letters, or a group's, and gives their number. Those that cannot be read stay, as for a redrive. */
-export async function discardAll(parts: DeadLetterParts, group: string | undefined): Promise<number> {
+export async function discardAll(parts: StoredQueue, group: string | undefined): Promise<number> {
   const unreadable = new Map<string, BucketlineError>();
   const count = await inSteps('discard', (tally) =>
     inPages(parts, group, unreadable, async (letters, removals) => {
@@ -102,7 +96,7 @@ export async function discardAll(parts: DeadLetterParts, group: string | undefin
  * and gives nothing if another caller has come first.
  */
 async function inPages(
-  { queue, deadLetters, partitions }: DeadLetterParts,
+  { queue, deadLetters, partitions }: StoredQueue,
   group: string | undefined,
   unreadable: Map<string, BucketlineError>,
   take: (letters: Letter[], removals: number) => Promise<true | undefined>,
@@ -139,14 +133,14 @@ type Taken = number | BucketlineError;
 
 /** Takes dead letters by their ids. A queue allows one removal at a time, so calls that are made together share one. */
 export class LettersById {
-  readonly #parts: DeadLetterParts;
+  readonly #parts: StoredQueue;
   readonly #calls = new Coalescer<string, Taken>(async (call, ids, deadline) => {
     const distinct = [...new Set(ids)];
     const taken = await (call === 'discard' ? discard : redrive)(this.#parts, distinct, deadline);
     return ids.map((id, index) => (ids.indexOf(id) === index && taken.get(id)) || noSuchLetter(this.#parts.queue, id));
   }, IDS_PER_REMOVAL);
 
-  constructor(parts: DeadLetterParts) {
+  constructor(parts: StoredQueue) {
     this.#parts = parts;
   }
 
@@ -177,13 +171,13 @@ async function lettersOf(
   return first.concat(...(await Promise.all(ids.slice(1).map(read))));
 }
 
-async function redrive(parts: DeadLetterParts, ids: string[], deadline: Deadline): Promise<Map<string, Taken>> {
+async function redrive(parts: StoredQueue, ids: string[], deadline: Deadline): Promise<Map<string, Taken>> {
   const moving = new Redrive(parts);
   await inSteps('redrive', (tally) => moving.some(ids, tally, deadline));
   return new Map<string, Taken>([...moving.unreadable, ...moving.moved]);
 }
 
-async function discard(parts: DeadLetterParts, ids: string[], deadline: Deadline): Promise<Map<string, Taken>> {
+async function discard(parts: StoredQueue, ids: string[], deadline: Deadline): Promise<Map<string, Taken>> {
   const taken = new Map<string, Taken>();
   const discarded = await retryOnConflict('discard a dead letter', deadline, async () => {
     const removals = await parts.deadLetters.removals(deadline);
@@ -196,7 +190,7 @@ async function discard(parts: DeadLetterParts, ids: string[], deadline: Deadline
 
 /** Deletes letters that were read after so many removals, and gives false if another caller has removed some since. */
 async function discardLetters(
-  { queue, partitions, deadLetters, objects }: DeadLetterParts,
+  { queue, partitions, deadLetters, objects }: StoredQueue,
   letters: Letter[],
   removals: number,
   deadline: Deadline,
@@ -224,9 +218,9 @@ class Redrive {
   /** By the id of a message or a run: why its letter had to stay, and how many of its letters were moved. */
   readonly unreadable = new Map<string, BucketlineError>();
   readonly moved = new Map<string, number>();
-  readonly #parts: DeadLetterParts;
+  readonly #parts: StoredQueue;
 
-  constructor(parts: DeadLetterParts) {
+  constructor(parts: StoredQueue) {
     this.#parts = parts;
   }
 

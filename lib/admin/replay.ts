@@ -11,7 +11,6 @@ import { LogWriter } from '../storage/log/log-writer.ts';
 import { readRemovals, removedAmong } from '../storage/log/removals.ts';
 import { publish } from '../storage/log/segment-writer.ts';
 import { fromOrigin } from '../storage/log/timers.ts';
-import type { DeadLetters } from '../storage/messages/dead-letters.ts';
 import { newStem } from '../storage/messages/message-id.ts';
 import type { Objects } from '../storage/messages/objects.ts';
 import {
@@ -27,22 +26,16 @@ import {
 } from '../storage/messages/segment.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { inSteps, type Tally } from './steps.ts';
+import type { StoredQueue } from './stored-queue.ts';
 
 /** Each copied body holds an intent until its segment is stored. */
 const OBJECTS_PER_SEGMENT = 20;
 /** A message's time and its entry's are separate readings of ZooKeeper's clock, so the first may be the later. */
 const CLOCK_SLACK_MS = 60_000;
 
-interface ReplayedQueue {
-  queue: QueueMetadata;
-  partitions: Partition[];
-  deadLetters: DeadLetters;
-  objects: Objects;
-}
-
 /** Appends copies of retained, finished messages to their logs, under new ids. Gives their number, as a dry run does too. */
 export async function replay(
-  { queue, partitions, deadLetters, objects }: ReplayedQueue,
+  { queue, partitions, deadLetters, objects }: StoredQueue,
   options: ReplayOptions,
 ): Promise<number> {
   const { signal, onProgress, dryRun } = options;

@@ -1,23 +1,13 @@
-import type { Partition } from '../../ledger/partition.ts';
-import type { DeadLetters } from '../../storage/messages/dead-letters.ts';
-import type { Objects } from '../../storage/messages/objects.ts';
-import type { QueueMetadata } from '../../storage/queue-metadata.ts';
 import type { Diagnosis } from '../diagnosis.ts';
 import { survey } from '../stats.ts';
+import type { StoredQueue } from '../stored-queue.ts';
 import { assess, shortlist } from './assess.ts';
 import { explain } from './explain.ts';
 import { deadErrorsSince, lookUp, probeS3, readQueue } from './read.ts';
 
-interface DiagnosedQueue {
-  queue: QueueMetadata;
-  partitions: Partition[];
-  objects: Objects;
-  deadLetters: DeadLetters;
-}
-
 /** A listing passes the survey that it has made for its figures, and a probe that its queues share. */
 export async function why(
-  { queue, partitions, objects, deadLetters }: DiagnosedQueue,
+  { queue, partitions, objects, deadLetters }: StoredQueue,
   hungAfterMs: number,
   surveying = survey(partitions, queue.deadline()),
   probe = probeS3,

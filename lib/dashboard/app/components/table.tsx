@@ -44,8 +44,14 @@ export function Table<T>({
   );
 }
 
-export function Filter({ label }: { label: string }): VNode {
-  const route = useRoute();
+interface SearchBoxProps {
+  label: string;
+  value: string;
+  onInput(value: string): void;
+}
+
+/** The page's one search field, which the "/" key finds by its id. */
+export function SearchBox({ label, value, onInput }: SearchBoxProps): VNode {
   return (
     <input
       id="search"
@@ -53,10 +59,16 @@ export function Filter({ label }: { label: string }): VNode {
       placeholder={label}
       aria-label={label}
       aria-keyshortcuts="/"
-      value={route.query.get('filter') ?? ''}
-      onInput={({ currentTarget }) => replace(hrefWith(route, { filter: currentTarget.value, rows: '' }))}
+      value={value}
+      onInput={({ currentTarget }) => onInput(currentTarget.value)}
     />
   );
+}
+
+export function Filter({ label }: { label: string }): VNode {
+  const route = useRoute();
+  const onInput = (filter: string): void => replace(hrefWith(route, { filter, rows: '' }));
+  return <SearchBox label={label} value={route.query.get('filter') ?? ''} onInput={onInput} />;
 }
 
 interface FilteredProps<T> {

@@ -3,6 +3,7 @@ import { useLayoutEffect, useState } from 'preact/hooks';
 import { MESSAGE_STATES } from '../../../core/message-types.ts';
 import { BackLink, Empty, Section, Title } from '../components/layout.tsx';
 import { COLUMNS, MessageList, MessageTable, stateLabel } from '../components/messages.tsx';
+import { SearchBox } from '../components/table.tsx';
 import { UserText } from '../components/text.tsx';
 import type { Message } from '../model.ts';
 import { withQuery } from '../state/api.ts';
@@ -23,19 +24,10 @@ export function SearchForm({ queue, text = '' }: { queue: string; text?: string 
     event.preventDefault();
     go(hrefOf(['queues', queue, 'search'], typed.trim() ? { for: typed.trim() } : {}));
   };
-  const label = 'Find by id, key or group';
   return (
     <search>
       <form onSubmit={submit}>
-        <input
-          id="search"
-          type="search"
-          placeholder={label}
-          aria-label={label}
-          aria-keyshortcuts="/"
-          value={typed}
-          onInput={({ currentTarget }) => setTyped(currentTarget.value)}
-        />
+        <SearchBox label="Find by id, key or group" value={typed} onInput={setTyped} />
       </form>
     </search>
   );
