@@ -29,12 +29,16 @@ test('the list of queues agrees with why, and puts those in trouble first', asyn
   const hung = await line.createQueue('pdfs');
   await hung.enqueue('x');
   await hung.lease({ leaseMs: HOUR_MS });
+  // A lease counts as hung after a minute, which is too long to wait.
+  const [{ ledger }] = (await line.queues.current('pdfs')).partitions;
+  await ledger.change({}, async (change) => {
+    const [backlog] = change.ledger.backlogs;
+    backlog.lease = { ...backlog.lease, since: backlog.lease.since - HOUR_MS };
+    change.changed = true;
+  });
   const hooks = await line.createQueue('webhooks', { target: { url: 'http://127.0.0.1:1/' } });
   await hooks.enqueue('x');
   await hooks.fail((await hooks.lease())[0].lease, { error: '502', retryAfterMs: HOUR_MS });
-  // A lease counts as hung after a minute, which is too long to wait.
-  const queueOf = line.queue.bind(line);
-  line.queue = (name) => Object.assign(queueOf(name), { why: () => queueOf(name).why({ hungAfterMs: 0 }) });
 
   const page = await signedIn(url);
   await shows(page, /pdfs.*Hung.*webhooks.*Target failing.*orders.*Dead letters.*a-quiet.*Idle/s, 'tbody');
