@@ -2,7 +2,7 @@ import { sum } from '../core/sum.ts';
 import { newId } from '../storage/layout.ts';
 import type { Part } from './claim-builder.ts';
 import { backlogName, type Change, type GroupBacklog, holds, isReceived, type Ledger, type Receipt } from './ledger.ts';
-import { noteFinished, pass } from './settle.ts';
+import { finishFirst, noteFinished } from './settle.ts';
 
 // A receive is a pulled lease whose messages are settled one by one and in any order, as SQS has it. Each has a receipt.
 // The lease lasts until every one of them is deleted or visible again, and so keeps the rest of their group locked until
@@ -31,7 +31,8 @@ export function issueReceipts(change: Change, claims: Receive[], now: number): v
       const backlog = backlogs.get(backlogName(part)) as GroupBacklog;
       const earlier = backlog.receipts ?? [];
       part.receipts = part.offsets.map((offset, place) => {
-        const { receives = 0, firstAt = now } = earlier.find((receipt) => receipt.offset === offset) ?? {};
+        const last = earlier.find((receipt) => receipt.offset === offset && receipt.receives > 0);
+        const { receives = 0, firstAt = now } = last ?? {};
         // Workers may have had the head too.
         const count = Math.max(receives + 1, place === 0 ? part.attempt : 0);
         return { offset, receives: count, firstAt, token, visibleAt: deadline, deleted: false };
@@ -65,9 +66,11 @@ export function visibleAgain(backlog: GroupBacklog, now: number): number[] {
 export function deleteReceived(change: Change, backlog: GroupBacklog, { offset }: Receipt, now: number): void {
   const isHead = backlog.receipts?.find(({ deleted }) => !deleted)?.offset === offset;
   amend(backlog, offset, { deleted: true });
-  noteFinished(change, 1, now);
-  if (isHead) pass(change, backlog, offset + 1, 1);
-  else backlog.count = Math.max(0, backlog.count - 1);
+  if (isHead) finishFirst(change, backlog, offset + 1, 1, now);
+  else {
+    noteFinished(change, 1, now);
+    backlog.count = Math.max(0, backlog.count - 1);
+  }
   fitLease(change, backlog);
   const [head] = heldReceipts(backlog);
   if (isHead && head) [backlog.first, backlog.attempts] = [head.offset, head.receives];

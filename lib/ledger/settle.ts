@@ -162,6 +162,13 @@ export function pass(change: Change, backlog: GroupBacklog, next: number, count:
   if (left[0]?.deleted) pass(change, backlog, left[0].offset + 1, 0);
 }
 
+/** Like `pass`, for messages that a consumer has finished. */
+export function finishFirst(change: Change, backlog: GroupBacklog, next: number, count: number, now: number): void {
+  if (backlog.failed) refundCredit(change);
+  noteFinished(change, count, now);
+  pass(change, backlog, next, count);
+}
+
 export function noteFinished({ ledger }: Change, count: number, now: number): void {
   const { failedAttempts } = ledger.progress;
   ledger.finished += count;
@@ -223,9 +230,7 @@ function settleLease(change: Change, backlog: GroupBacklog, outcome: Outcome, po
   change.changed = true;
   backlog.lease = undefined;
   if (finished > 0) {
-    if (backlog.failed) refundCredit(change);
-    noteFinished(change, finished, moment.now);
-    pass(change, backlog, next, finished);
+    finishFirst(change, backlog, next, finished, moment.now);
     // The claim charged only the head, so a later message of a batch is charged now that it is the one that failed.
     if (failure) backlog.attempts = 1;
   } else if (!failure) {

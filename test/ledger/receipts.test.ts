@@ -3,6 +3,7 @@ import { withDefaults } from '../../lib/core/settings.ts';
 import { claim } from '../../lib/ledger/claim.ts';
 import { decodeLedger, encodeLedger } from '../../lib/ledger/codec.ts';
 import { beginChange, countUnfinished, emptyLedger } from '../../lib/ledger/ledger.ts';
+import { PARKING } from '../../lib/ledger/parking.ts';
 import { deleteReceived, receiptOf, setVisibleAt, unreceive } from '../../lib/ledger/receipts.ts';
 import { dropFinished, expire, settle } from '../../lib/ledger/settle.ts';
 import { groupKey, newId } from '../../lib/storage/layout.ts';
@@ -121,4 +122,27 @@ test('a ledger with all the receives that it can hold leaves room in its transac
   while (take({ batches: 100, size: 10, receives: true }, state.now + 1).length > 0);
   expect(state.ledger.backlogs.filter(({ lease }) => lease)).toHaveLength(3000);
   expect(encodeLedger(state.ledger).length).toBeLessThan(MAX_TRANSACTION_BYTES / 2);
+});
+
+test('a failed head that is deleted earns the parked retries a start back, as one that a worker finishes does', () => {
+  const { state, change, take } = ledgerOver(['a']);
+  take({ size: 1, receives: true }, state.now + 1);
+  state.now += 2;
+  take({ size: 1, receives: true }, state.now + 1000);
+  const creditAt = state.now;
+  change((changing) => {
+    const [backlog] = changing.ledger.backlogs;
+    changing.ledger.parked = { ...changing.ledger.parked, groups: 1, creditAt };
+    deleteReceived(changing, backlog, receiptOf(backlog, 0), state.now);
+  });
+  expect(state.ledger.parked.creditAt).toBe(creditAt - PARKING.retryEveryMs);
+});
+
+test('a receive that never reached its consumer is not the first', () => {
+  const { state, change, take } = ledgerOver(['a']);
+  take({ size: 1, receives: true }, state.now + 1000);
+  change((changing) => unreceive(changing, changing.ledger.backlogs[0], 0));
+  state.now += 5;
+  const [{ parts }] = take({ size: 1, receives: true }, state.now + 1000);
+  expect(parts[0].receipts).toMatchObject([{ receives: 1, firstAt: state.now }]);
 });
