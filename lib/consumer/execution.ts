@@ -45,13 +45,21 @@ export interface ExecutionContext {
   freeSlot(execution: Execution): void;
 }
 
-interface Item {
-  stored: StoredMessage;
-  message: Message;
-  /** Without one, the message is handed back. */
-  result?: HandlerResult;
+/** Not a literal, which V8 may come to make in the old generation. Each would then take its message there too. */
+class Item {
+  readonly stored: StoredMessage;
+  readonly message: Message;
   /** Why its body could not be read, if it could not. */
-  fault?: Error;
+  fault: Error | undefined;
+  /** Without one, the message is handed back. */
+  result: HandlerResult | undefined;
+
+  constructor(stored: StoredMessage, message: Message, fault: Error | undefined) {
+    this.stored = stored;
+    this.message = message;
+    this.fault = fault;
+    this.result = fault && { error: fault };
+  }
 }
 
 /**
@@ -163,8 +171,7 @@ export class Execution implements Reading {
         const at = { partition, priority, offset: offsets[place] as number };
         const message = new Delivery(queue, at, stored, place === 0 ? attempt : 1, this.claim.token, this);
         const known = place > 0 && this.#context.damaged.has(message.id);
-        const fault = isIntact(stored) && !known ? undefined : corruption(stored.header);
-        return { stored, message, fault, result: fault && { error: fault } };
+        return new Item(stored, message, isIntact(stored) && !known ? undefined : corruption(stored.header));
       });
     });
   }
@@ -268,6 +275,8 @@ export class Execution implements Reading {
       this.source.report(outcome, (verdict) => {
         if (verdict === 'refused') this.#lost(part, items);
         else this.#stored(items, outcome.finished, verdict === 'exhausted');
+        // Garbage in the old generation may still lead here, and should not keep the messages alive.
+        items.length = 0;
         if (--left === 0) this.#onEnd();
       });
     });

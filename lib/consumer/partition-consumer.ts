@@ -110,7 +110,8 @@ export class PartitionConsumer {
   /** Isolated suspects wait until then, so that the other suspects of every partition start first. */
   #isolatedFrom = 0;
   #turnStartedAt = 0;
-  #turnStartedBeforeRoom = false;
+  /** What `searchedAt` becomes if this turn leaves nothing to claim. */
+  #searchingSince = 0;
   #phase: 'running' | 'closing' | 'over' = 'running';
 
   constructor(partition: Partition, options: ConsumerOptions, shared: SharedParts) {
@@ -165,7 +166,7 @@ export class PartitionConsumer {
     else {
       // A search that found no room, or is about to say so, no longer shows that there is nothing to claim.
       this.searchedAt = -Infinity;
-      this.#turnStartedBeforeRoom = true;
+      this.#searchingSince = -Infinity;
       this.wake();
     }
   }
@@ -188,7 +189,7 @@ export class PartitionConsumer {
     while (session.alive()) {
       this.#state = { ...this.#state, idle: false };
       this.#turnStartedAt = performance.now();
-      this.#turnStartedBeforeRoom = false;
+      this.#searchingSince = this.#turnStartedAt;
       let claimed = false;
       try {
         claimed = await this.#turn();
@@ -200,7 +201,7 @@ export class PartitionConsumer {
       }
       this.#noteSlowTurn();
       const searched = this.#state.idle && !this.#background.busy && !this.#watcher.invalidated;
-      this.searchedAt = searched && !this.#turnStartedBeforeRoom ? this.#turnStartedAt : -Infinity;
+      this.searchedAt = searched ? this.#searchingSince : -Infinity;
       // While this partition is losing races, a second one that tried for the same slot would only lose more.
       if (this.#state.conflicts === 0) slots.offer();
       this.#shared.afterTurn(claimed);

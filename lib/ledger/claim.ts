@@ -153,6 +153,7 @@ class Search {
   finish(cutShort: boolean): Claimed {
     const { result } = this;
     this.#limits?.finish();
+    this.#moveRetryBound();
     result.limited = this.#builder.isLimited && (cutShort || result.more);
     if (result.limited) result.more = false;
     return result;
@@ -178,7 +179,6 @@ class Search {
     spendCredit(change, failed, this.#now);
     const { at, isKnown } = this.#nextRetry(priority);
     if (!isKnown && at <= this.#now && change.ledger.parked.retrying > 0) this.#want({ what: 'retries', priority });
-    this.#moveRetryBound();
     return recalled;
   }
 
@@ -189,8 +189,10 @@ class Search {
     return { at: Math.min(at, until), isKnown: at < until };
   }
 
+  /** Once the ledger's bound on the next parked retry has passed, moves it on as far as is known. */
   #moveRetryBound(): void {
     const { ledger } = this.#change;
+    if (ledger.parked.nextRetryAt > this.#now) return;
     const next = Math.min(
       ...ledger.parked.logs.map((log, priority) => (log ? this.#nextRetry(priority).at : Infinity)),
     );

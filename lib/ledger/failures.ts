@@ -46,17 +46,23 @@ export class Failures {
   /** The rows that store a change's failures and take away those that are over, and by how many their number changes. */
   rowsFor(before: Ledger, change: Change): { rows: Row[]; count: number } {
     const { ledger, failures } = change;
-    const failed = (backlogs: GroupBacklog[]): Map<string, GroupBacklog> =>
-      new Map(backlogs.filter((backlog) => backlog.failed).map((backlog) => [keyOf(backlog), backlog]));
-    const [had, has] = [failed(withMoved(before, change, 'before')), failed(withMoved(ledger, change, 'after'))];
+    const [had, has] = [withMoved(before, change, 'before'), withMoved(ledger, change, 'after')];
+    const [gone, added] = [failedOnlyIn(had, has), failedOnlyIn(has, had)];
     const rows: Row[] = [];
-    for (const key of had.keys()) if (!has.has(key)) rows.push({ key, value: undefined });
-    for (const [key, backlog] of failures.size > 0 ? has : []) {
+    for (const key of gone.keys()) if (!added.has(key)) rows.push({ key, value: undefined });
+    for (const [key, backlog] of added) {
       const failure = failures.get(backlogName(backlog));
       if (failure) rows.push({ key, value: Buffer.from(JSON.stringify(failure)) });
     }
-    return { rows, count: has.size - had.size };
+    return { rows, count: added.size - gone.size };
   }
+}
+
+/** By key. A backlog keeps the same `failed` object until it fails again, so most writes need make no key at all. */
+function failedOnlyIn(backlogs: GroupBacklog[], others: GroupBacklog[]): Map<string, GroupBacklog> {
+  const own = backlogs.filter(({ failed }) => failed);
+  const shared = new Set(own.length > 0 ? others.map(({ failed }) => failed) : []);
+  return new Map(own.filter(({ failed }) => !shared.has(failed)).map((backlog) => [keyOf(backlog), backlog]));
 }
 
 function keyOf(backlog: GroupBacklog): string {

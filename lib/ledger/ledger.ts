@@ -226,7 +226,7 @@ export function beginChange({
     parked,
     throttles,
     throttledUntil,
-    backlogs: backlogs.map((backlog) => ({ ...backlog })),
+    backlogs: backlogs.map(copyOf),
   };
   return { ledger, changed: false, failures: new Map(), moved: new Map(), shed: new Map() };
 }
@@ -255,6 +255,29 @@ export function newBacklog(group: string, priority: number, offset: number): Gro
     receipts: undefined,
     heldUntil: 0,
     of: undefined,
+  };
+}
+
+/** A spread is several times slower, and gives copies of many shapes, which slows all the code that reads them. */
+export function copyOf(backlog: GroupBacklog): GroupBacklog {
+  return {
+    group: backlog.group,
+    priority: backlog.priority,
+    first: backlog.first,
+    last: backlog.last,
+    count: backlog.count,
+    state: backlog.state,
+    attempts: backlog.attempts,
+    excused: backlog.excused,
+    suspects: backlog.suspects,
+    retryAt: backlog.retryAt,
+    diedAmong: backlog.diedAmong,
+    failed: backlog.failed,
+    lease: backlog.lease,
+    gap: backlog.gap,
+    receipts: backlog.receipts,
+    heldUntil: backlog.heldUntil,
+    of: backlog.of,
   };
 }
 

@@ -28,11 +28,10 @@ const THROTTLE = 'h';
 const TIME_DIGITS = 14;
 const RETRIES_PER_LOAD = 500;
 const GROUPS_KNOWN = 50_000;
-const NONE: GroupBacklog[] = [];
 
 /** What some writes to the table have changed. */
 interface Writes {
-  groups: [string, GroupBacklog[]][];
+  groups: [string, Buffer | undefined][];
   throttles: Throttle[];
 }
 
@@ -74,7 +73,7 @@ export class ParkedGroups {
   /** Takes note of a change that this connection has stored. */
   wrote(before: Parked, { ledger, moved, shed }: Change): void {
     if (this.#known.version !== before.version) return;
-    const groups = [...moved].map(([group, { after }]): [string, GroupBacklog[]] => [group, after]);
+    const groups = [...moved].map(([group, { after }]): [string, Buffer] => [group, encodeBacklogs(after)]);
     this.#known.advance(ledger.parked, { groups, throttles: [...shed.values()] });
     this.#roomyKnown();
   }
@@ -82,7 +81,7 @@ export class ParkedGroups {
   /** Learns of some groups whether they are parked, and their throttles, as far as the ledger says that there are any. */
   async load(ledger: Ledger, groups: string[], deadline: Deadline): Promise<void> {
     const known = this.#roomyKnown();
-    const parked = ledger.parked.groups > 0 ? groups.filter((group) => !known.groups.has(group)) : [];
+    const parked = ledger.parked.groups > 0 ? groups.filter((group) => !known.has(group)) : [];
     const throttled = ledger.throttledUntil > 0 ? groups.filter((group) => !known.throttles.has(group)) : [];
     if (parked.length + throttled.length === 0) return;
     await this.table.read(deadline, async (snapshot) => {
@@ -195,7 +194,7 @@ export class ParkedGroups {
     try {
       for await (const rows of writes.rows({ from: GROUP, to: withPrefix(THROTTLE).to }, () => deadline)) {
         for (const row of rows) {
-          if (row.key.startsWith(GROUP)) changes.groups.push([row.key.slice(GROUP.length), backlogsOf(row)]);
+          if (row.key.startsWith(GROUP)) changes.groups.push([row.key.slice(GROUP.length), row.value]);
           else if (row.value) changes.throttles.push(decodeThrottle(row.value));
         }
       }
@@ -212,8 +211,7 @@ export class ParkedGroups {
       groups.map((group) => GROUP + group),
       deadline,
     );
-    for (const group of groups)
-      if (!known.groups.has(group)) known.groups.set(group, backlogsOf(found.get(GROUP + group)));
+    for (const group of groups) if (!known.has(group)) known.set(group, found.get(GROUP + group)?.value);
   }
 
   #roomyKnown(): Known {
@@ -233,11 +231,12 @@ interface KnownRetries {
 /** Some of the table at one version. It is replaced and never emptied, so that a load which ends late fills only the old one. */
 class Known implements ParkedView {
   readonly throttles = new Map<string, Throttle | null>();
-  readonly groups = new Map<string, GroupBacklog[]>();
   version: number;
   nextRetryAt: number;
   /** While retries are being loaded, any that is parked may turn out to be among the next. */
   loads = 0;
+  /** Each group's row, as text. Decoded backlogs or a Buffer each would take four times the memory. */
+  readonly #groups = new Map<string, string>();
   /** By priority. */
   readonly #retries = new Map<number, KnownRetries>();
 
@@ -247,7 +246,7 @@ class Known implements ParkedView {
   }
 
   get size(): number {
-    return Math.max(this.groups.size, this.throttles.size);
+    return Math.max(this.#groups.size, this.throttles.size);
   }
 
   throttleOf(group: string): Throttle | null | undefined {
@@ -255,7 +254,17 @@ class Known implements ParkedView {
   }
 
   backlogsOf(group: string): GroupBacklog[] | undefined {
-    return this.groups.get(group);
+    const row = this.#groups.get(group);
+    if (row === undefined) return undefined;
+    return row ? decodeBacklogs(Buffer.from(row, 'latin1')) : [];
+  }
+
+  has(group: string): boolean {
+    return this.#groups.has(group);
+  }
+
+  set(group: string, row: Buffer | undefined): void {
+    this.#groups.set(group, row?.toString('latin1') ?? '');
   }
 
   retries(priority: number): Retries {
@@ -274,8 +283,8 @@ class Known implements ParkedView {
     this.version = version;
     this.nextRetryAt = nextRetryAt;
     for (const throttle of throttles) this.throttles.set(throttle.group, throttle);
-    for (const [group, backlogs] of groups) {
-      this.groups.set(group, backlogs);
+    for (const [group, row] of groups) {
+      this.set(group, row);
       this.#noteRetry(group);
     }
     for (const [priority, { times }] of this.#retries)
@@ -295,7 +304,7 @@ class Known implements ParkedView {
 
   #noteRetry(group: string): void {
     for (const retries of this.#retries.values()) if (retries.times.delete(group)) retries.sorted = undefined;
-    const backlogs = this.groups.get(group) ?? NONE;
+    const backlogs = this.backlogsOf(group) ?? [];
     const [at, retries] = [wakeTime(backlogs), this.#retriesOf(topPriority(backlogs))];
     if (at >= (this.loads > 0 ? Infinity : retries.until)) return;
     retries.times.set(group, at);
@@ -319,7 +328,7 @@ async function throttlesIn(
 }
 
 function backlogsOf(row: Row | undefined): GroupBacklog[] {
-  return row?.value ? decodeBacklogs(row.value) : NONE;
+  return row?.value ? decodeBacklogs(row.value) : [];
 }
 
 function offsetKey(priority: number, offset: number, group: string): string {

@@ -2,6 +2,7 @@ import { LIMITS } from '../core/limits.ts';
 import { shedThrottles } from './group-limits.ts';
 import {
   type Change,
+  copyOf,
   type GroupBacklog,
   type Ledger,
   NOTHING_PARKED,
@@ -56,7 +57,7 @@ export function parkedIn(
 export function recall(change: Change, parked: GroupBacklog[]): GroupBacklog[] {
   const group = parked[0]?.group;
   if (group === undefined) return [];
-  const backlogs = parked.map((backlog) => ({ ...backlog }));
+  const backlogs = parked.map(copyOf);
   change.moved.set(group, { before: change.moved.get(group)?.before ?? parked, after: [] });
   change.ledger.backlogs.push(...backlogs);
   change.ledger.parked = tally(change.ledger.parked, parked, -1);

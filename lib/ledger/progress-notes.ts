@@ -5,7 +5,15 @@ import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { Row } from '../storage/tables/run.ts';
 import { Table } from '../storage/tables/table.ts';
 import type { TableKind } from '../storage/tables/table-rules.ts';
-import { backlogName, type Change, type GroupBacklog, type Ledger, newBacklog, withMoved } from './ledger.ts';
+import {
+  backlogName,
+  type Change,
+  type GroupBacklog,
+  type Ledger,
+  newBacklog,
+  PRIORITIES,
+  withMoved,
+} from './ledger.ts';
 
 export const KIND: TableKind = { shape: 'map', filtered: false, foldAt: 64, mergeAt: 8 };
 /** A finish is stamped a moment before it is stored, which the margin covers. */
@@ -118,12 +126,10 @@ function pastRows(before: Ledger, change: Change, time: number): Row[] {
     ({ attempts, failed }) => attempts > Number(hasFinished) || failed,
   );
   if (tried.length === 0) return errors;
-  const left = new Set(
-    withMoved(ledger, change, 'after').flatMap((backlog) =>
-      backlog.attempts > 0 || backlog.failed ? nameOf(backlog) : [],
-    ),
-  );
-  const over = tried.filter((backlog) => !left.has(nameOf(backlog)));
+  const numberOf = ({ priority, first }: Place): number => first * PRIORITIES + priority;
+  const started = withMoved(ledger, change, 'after').filter(({ attempts, failed }) => attempts > 0 || failed);
+  const left = new Set(started.map(numberOf));
+  const over = tried.filter((backlog) => !left.has(numberOf(backlog)));
   return errors.concat(over.map((backlog) => rowOf(ATTEMPTS + nameOf(backlog), backlog.attempts)));
 }
 

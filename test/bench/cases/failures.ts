@@ -6,7 +6,10 @@ import { atEachSize, fill, textOf } from '../scale.ts';
 export const blockedGroups = atEachSize((trial) => amongFailures(trial, 'blocked', 'permanent'));
 export const retryingGroups = atEachSize((trial) => amongFailures(trial, 'retrying', 'always'));
 
-/** The retries keep the default backoff, so they go on failing while the healthy groups are measured. */
+/**
+ * The retries keep the default backoff, so they go on failing while the healthy groups are measured. A sample takes about
+ * ten seconds, so that it shows a new worker's rate and not its first reading of the tables.
+ */
 async function amongFailures(trial, state, failure) {
   const count = trial.size(100_000, 50);
   trial.title = `${count.toLocaleString('en')} groups ${state} in one partition`;
@@ -19,8 +22,8 @@ async function amongFailures(trial, state, failure) {
   for (const [concurrency, finish] of trial.tiny
     ? [[10, 50]]
     : [
-        [1, 5000],
-        [100, 50_000],
+        [1, 10_000],
+        [100, 250_000],
       ]) {
     const bytes = [];
     const rateOf = async (queue) => {
@@ -34,7 +37,7 @@ async function amongFailures(trial, state, failure) {
     trial.compare(
       `healthy groups at concurrency ${concurrency}`,
       'a second',
-      await alternate(trial.tiny ? 1 : 3, samplers),
+      await alternate(trial.tiny ? 1 : 5, samplers),
       0.8,
     );
     trial.report('sent to ZooKeeper for each of those', 'bytes', quantile(bytes, 0.5), 4000);
