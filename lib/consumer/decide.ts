@@ -148,7 +148,7 @@ function afterStoring(state: ConsumerState, event: Stored, now: number): Decisio
   );
   const idle = foundAll || !mayClaim(state, accepting, now);
   return {
-    state: { ...state, conflicts: 0, busySince: full ? state.busySince : undefined, idle },
+    state: { conflicts: 0, busySince: full ? state.busySince : undefined, backOffUntil: state.backOffUntil, idle },
     wakeInMs,
     idleList: joins ? 'join' : leaves ? 'leave' : undefined,
   };

@@ -1,5 +1,6 @@
 import { setMaxListeners } from 'node:events';
 import { unlessAborted } from '../core/abort.ts';
+import { flatten } from '../core/chunks.ts';
 import { sleep } from '../core/deadline.ts';
 import { BucketlineError, hasCode } from '../core/errors.ts';
 import { describeFailure, PermanentError, RateLimited, RetryAfter } from '../core/handler-errors.ts';
@@ -310,9 +311,7 @@ function isDamaged({ fault }: Item): boolean {
 
 /** What follows a damaged message in its group has to wait for it. */
 function runnableOf(parts: Item[][]): Item[] {
-  const runnable = parts.map((items) => (items.some(isDamaged) ? items.slice(0, items.findIndex(isDamaged)) : items));
-  // Most claims have one part, and `flat` is slow.
-  return runnable.length === 1 ? (runnable[0] as Item[]) : runnable.flat();
+  return flatten(parts.map((items) => (items.some(isDamaged) ? items.slice(0, items.findIndex(isDamaged)) : items)));
 }
 
 /**

@@ -187,7 +187,7 @@ export class PartitionConsumer {
   async run(): Promise<void> {
     const { session, slots } = this.#options;
     while (session.alive()) {
-      this.#state = { ...this.#state, idle: false };
+      if (this.#state.idle) this.#state = { ...this.#state, idle: false };
       this.#turnStartedAt = performance.now();
       this.#searchingSince = this.#turnStartedAt;
       let claimed = false;
@@ -271,7 +271,7 @@ export class PartitionConsumer {
     );
     const heldUntil = queue.record.heldUntil ?? 0;
     const started = this.#starts.length;
-    const { change, verdicts, expiries, claims, loads, more, limited, admitted } = this.#applyRules(
+    const { change, verdicts, expiries, claimed, admitted } = this.#applyRules(
       snapshot,
       usage,
       this.#reports.slice(0, snapshot.unguarded ? reported : undefined).map(({ outcome }) => outcome),
@@ -280,6 +280,7 @@ export class PartitionConsumer {
       suspendedMs > 0 || room === 0 || heldUntil > snapshot.now ? undefined : this.#demand(room, isolatedWaitMs > 0),
     );
 
+    const { claims, loads, more, limited } = claimed;
     const standsIn = claims.length > 0 && this.#standsIn(snapshot);
     const tasks = this.#reserve(claims);
     if (!admitted?.ops.length) usage?.[Symbol.dispose]();
@@ -414,7 +415,7 @@ export class PartitionConsumer {
     lost: LostLease[],
     suspectsHeld: Moment['suspectsHeld'],
     demand: Demand | undefined,
-  ): Claimed & { change: Change; verdicts: Verdict[]; expiries: Expiry[]; admitted: Admitted | undefined } {
+  ): { claimed: Claimed; change: Change; verdicts: Verdict[]; expiries: Expiry[]; admitted: Admitted | undefined } {
     const { settings, record, clock } = this.partition.queue;
     const moment = { now, random: Math.random, outageAt: now - this.#options.session.sinceOutageMs, suspectsHeld };
     // The wait begins again for messages that were sent with no delay, and had to go through the timers.
@@ -444,7 +445,7 @@ export class PartitionConsumer {
     const admitted = usage && this.#shared.limiter.admit(usage, turn, search);
     const claimed = (admitted ? admitted.claimed : search()) ?? NOTHING_CLAIMED;
     if (change.changed) park(change, now);
-    return { ...claimed, change, verdicts, expiries, admitted };
+    return { claimed, change, verdicts, expiries, admitted };
   }
 
   /** Takes the slots before the write, so that no other partition claims for them meanwhile. */

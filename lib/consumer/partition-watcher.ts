@@ -46,7 +46,7 @@ export class PartitionWatcher {
   readonly #tails = new Map<Log, { tail: WatchedValue<Tail>; nextDue: WatchedValue<number> }>();
 
   #ledgerVersion = -1;
-  #written: (LedgerSnapshot & { at: number }) | undefined;
+  #written: { snapshot: LedgerSnapshot; at: number } | undefined;
   /** The last read found that another consumer had written the ledger. */
   #shared = false;
   #ownerMissing = false;
@@ -115,12 +115,12 @@ export class PartitionWatcher {
 
     await this.#partition.ledger.parked.follow(before.ledger, deadline);
     await this.#partition.ledger.cancelled.follow(before.ledger, deadline);
-    const owners = before.ledger.backlogs.flatMap(({ lease }) =>
-      lease && !lease.pulled && lease.owner !== this.#workerId ? lease.owner : [],
-    );
-    if (owners.length === 0) this.#workers.close();
-    const present = owners.length > 0 ? await this.#workers.get(watch, deadline) : undefined;
-    const gone = [...new Set(owners)].filter((owner) => !present?.has(owner));
+    const owners = new Set<string>();
+    for (const { lease } of before.ledger.backlogs)
+      if (lease && !lease.pulled && lease.owner !== this.#workerId) owners.add(lease.owner);
+    if (owners.size === 0) this.#workers.close();
+    const present = owners.size > 0 ? await this.#workers.get(watch, deadline) : undefined;
+    const gone = [...owners].filter((owner) => !present?.has(owner));
     this.#ownerMissing = gone.length > 0;
 
     const now = await this.#partition.queue.now(deadline);
@@ -149,7 +149,7 @@ export class PartitionWatcher {
 
   /** Takes the ledger that this consumer wrote, or nothing if the write was refused. */
   wrote(snapshot: LedgerSnapshot | undefined): void {
-    this.#written = snapshot && { ...snapshot, at: performance.now() };
+    this.#written = snapshot && { snapshot, at: performance.now() };
     this.#guardRefused = !snapshot && this.#guarded;
     this.#ledger.close();
     if (snapshot) this.#ledgerVersion = snapshot.version;
@@ -213,7 +213,8 @@ export class PartitionWatcher {
   async #readLedger(toWrite: boolean, deadline: Deadline): Promise<LedgerSnapshot> {
     const written = this.#written;
     this.#written = undefined;
-    if (toWrite && written && !this.#shared && performance.now() - written.at < TIMING.ownWriteMs) return written;
+    if (toWrite && written && !this.#shared && performance.now() - written.at < TIMING.ownWriteMs)
+      return written.snapshot;
     const snapshot = await this.#ledger.get(this.watching === 'all', deadline);
     this.#shared = this.#ledgerVersion !== -1 && snapshot.version !== this.#ledgerVersion;
     this.#ledgerVersion = snapshot.version;

@@ -23,3 +23,10 @@ export async function mapAtMost<T, R>(limit: number, items: readonly T[], work: 
   if (errors.length > 0) throw errors[0];
   return results;
 }
+
+/** Like `flat`, which is too slow for what is done for every message. */
+export function flatten<T>(lists: T[][]): T[] {
+  const all: T[] = [];
+  for (const list of lists) for (const item of list) all.push(item);
+  return all;
+}

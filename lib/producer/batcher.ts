@@ -1,4 +1,5 @@
 import { setImmediate } from 'node:timers/promises';
+import { flatten } from '../core/chunks.ts';
 import type { Deadline } from '../core/deadline.ts';
 import { BucketlineError, hasCode, messageOf } from '../core/errors.ts';
 import { LIMITS } from '../core/limits.ts';
@@ -240,13 +241,13 @@ export class Batcher {
   async #begin({ byPriority, isFull }: Taken): Promise<void> {
     const { stores, clock, settings } = this.#queue;
     for (const messages of byPriority) await this.#attempt(messages, (deadline) => stores.zookeeper.clock(deadline));
-    const messages = byPriority.flat().filter(({ failure }) => !failure);
+    const messages = flatten(byPriority).filter(({ failure }) => !failure);
     if (messages.length === 0 || this.#isBehindFailure()) return;
 
     // A recovery orders the rounds by their stamps, so those that overlap must not share one.
     const after = this.#rounds.at(-1)?.stamp;
     this.#lastStamp = notBefore(this.#lastStamp + Number(after !== undefined), clock.latest());
-    const commits = byPriority.flatMap((messages) => this.#segmentsOf(messages, after));
+    const commits = flatten(byPriority.map((messages) => this.#segmentsOf(messages, after)));
     const bytes = sum(messages, ({ content }) => content.body.length);
     this.#rounds.push({
       stamp: this.#lastStamp,

@@ -115,7 +115,7 @@ export class SegmentCommit<Message extends Outgoing> {
 
   /** Commits together with the caller's `ops`. It gives each message's outcome, or the refusal of one of those ops. */
   async run(ops: Op[], deadline: Deadline): Promise<BatchOutcome[] | Refused> {
-    const names = this.#stored.flatMap(({ header }) => header.key?.name ?? []);
+    const names = this.#stored.map(({ header }) => header.key?.name).filter((name) => name !== undefined);
     const keys = new Keys(this.#stores.keys, names);
     if (this.#writer instanceof LogWriter) {
       // A `deliverAt` just before `sentAt` may still be ahead of ZooKeeper's clock, and no message may come early.

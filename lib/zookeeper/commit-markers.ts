@@ -44,7 +44,7 @@ export class CommitMarkers {
 
   /** Throws `OUTCOME_UNKNOWN` if the answer cannot be had in time. Any other error means that nothing was changed. */
   async commit(ops: Op[], options: CommitOptions = {}): Promise<Settled> {
-    const deadline = { ...options, ...pinned(options) };
+    const deadline = { endsAt: pinned(options).endsAt, signal: options.signal, session: options.session };
     if (this.#doubtful.size > 0) await this.#voidDoubtful(deadline);
     for (;;) {
       const marker = await this.#take(deadline);
@@ -59,7 +59,8 @@ export class CommitMarkers {
         return { ...commit, index: commit.index - 1 };
       }
       const applied = commit.outcome === 'committed' || (await this.#wasApplied(marker, deadline));
-      this.#free.push({ ...marker, version: marker.version + 1 });
+      marker.version++;
+      this.#free.push(marker);
       if (commit.outcome === 'committed') return { outcome: 'committed', results: commit.results.slice(1) };
       if (applied) return { outcome: 'committed' };
     }

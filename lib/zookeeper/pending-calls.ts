@@ -122,6 +122,7 @@ export class PendingCalls {
     const calls = new Set([call]);
     const listener = onAbort(signal, () => {
       for (const each of calls) each.giveUp();
+      this.#bySignal.delete(signal);
     });
     this.#bySignal.set(signal, { calls, listener });
   }
@@ -129,7 +130,8 @@ export class PendingCalls {
   /** Says whether the call was still pending. */
   #remove(call: PendingCall): boolean {
     const shared = call.signal && this.#bySignal.get(call.signal);
-    if (shared?.calls.delete(call) && shared.calls.size === 0) {
+    // A session's own signal keeps its listener, since a worker's next write would only add it again.
+    if (shared?.calls.delete(call) && shared.calls.size === 0 && call.signal !== call.session?.signal) {
       this.#bySignal.delete(call.signal as AbortSignal);
       shared.listener?.[Symbol.dispose]();
     }

@@ -10,6 +10,8 @@ export const MAX_TRANSACTION_BYTES = 1_000_000;
 /** Keeps a read's request far from the frame limit too. */
 const MAX_PATH_LENGTH = 65_536;
 
+type AnyFields = { data?: Buffer; version?: number; ephemeral?: boolean; sequential?: boolean };
+
 export function absolute(root: string, path: string): string {
   if (!path.startsWith('/')) {
     throw new BucketlineError('INVALID_INPUT', `The ZooKeeper path ${quote(path)} must begin with a slash.`);
@@ -20,10 +22,12 @@ export function absolute(root: string, path: string): string {
   return path === '/' ? root : root + path;
 }
 
-export function resolveOp(root: string, op: Op): Op {
+/** It gives every op the same shape, which keeps the code that sends them quick. */
+export function resolveOp(root: string, given: Op): Op {
+  const { op, path, data, version, ephemeral, sequential } = given as Op & AnyFields;
   // The name of a sequential node may be nothing but its number.
-  const bare = op.op === 'create' && op.sequential && op.path === '/';
-  return { ...op, path: bare ? `${root}/` : absolute(root, op.path) };
+  const full = sequential && path === '/' ? `${root}/` : absolute(root, path);
+  return { op, path: full, data, version, ephemeral, sequential } as Op;
 }
 
 /** Refuses what the server would hang up on, and what the client would send as something else. */
