@@ -14,7 +14,7 @@ interface Waiter {
 /** A bounded amount of memory, which requests reserve before they use it. */
 export class MemoryBudget {
   readonly #capacity: number;
-  readonly #held = new Map<object, number>();
+  readonly #held = new WeakMap<object, number>();
   readonly #waiting = new Set<Waiter>();
   #used = 0;
 

@@ -5,13 +5,13 @@ import type { LocalTime } from './clock.ts';
 import type { ZooKeeperConfig } from './config.ts';
 
 /**
- * The thread's program. It is text that needs only Node's own modules, so that no bundler can move or rewrite it. Each
- * message puts off its work. When one is overdue, it sends the handshake that resumes the session, which the leader
- * counts as contact, reports when it did, and hangs up. Every twentieth of the timeout it tries the next server, and
- * each time round them it begins at the next address of a name.
+ * The thread's program. It is text that needs only Node's own modules, so that no bundler can move or rewrite it. The
+ * main thread keeps putting off a time in shared memory, which wakes nothing. Once that has passed, it sends the handshake
+ * that resumes the session, which the leader counts as contact, reports when it did, and hangs up. Every twentieth of the
+ * timeout it tries the next server, and each time round them it begins at the next address of a name.
  */
 const PROGRAM = `
-const { port, servers, tls, pinned, id, password, timeoutMs, origin } = require('node:worker_threads').workerData;
+const { port, servers, tls, pinned, id, password, timeoutMs, origin, due } = require('node:worker_threads').workerData;
 const transport = require(tls ? 'node:tls' : 'node:net');
 const secureContext = tls && transport.createSecureContext(tls);
 const now = () => Number(process.hrtime.bigint()) / 1e6 - origin;
@@ -35,6 +35,8 @@ const lookupFrom = (round) => (host, options, done) =>
   });
 
 function renew() {
+  const dueAt = Number(Atomics.load(due, 0));
+  if (dueAt > now()) return renewAt(dueAt);
   const [sent, index] = [{ monotonic: now(), wall: Date.now() }, turn++];
   renewAt(sent.monotonic + timeoutMs / 20);
   const { servername, ...address } = servers[index % servers.length];
@@ -58,7 +60,7 @@ function renew() {
 
 port.on('message', (message) => {
   fingerprint = message.fingerprint;
-  renewAt(message.time);
+  renewAt(0);
 });`;
 
 /**
@@ -67,6 +69,9 @@ port.on('message', (message) => {
  */
 export class KeepaliveThread {
   readonly #channel = new MessageChannel();
+  readonly #due = new BigInt64Array(new SharedArrayBuffer(8));
+  /** The last message to the thread, which begins its work with the first. */
+  #sent: { fingerprint: string | undefined } | undefined;
   #worker: Worker | undefined;
 
   /** The thread starts by itself, also if the event loop is blocked from here on. */
@@ -82,7 +87,7 @@ export class KeepaliveThread {
     try {
       this.#worker = new Worker(PROGRAM, {
         eval: true,
-        workerData: { ...credentials, port, servers, tls: secure, pinned, origin },
+        workerData: { ...credentials, port, servers, tls: secure, pinned, origin, due: this.#due },
         transferList: [port],
         resourceLimits: { maxYoungGenerationSizeMb: 1 },
         // Loaders and preloaded agents would slow its start and take memory.
@@ -97,7 +102,10 @@ export class KeepaliveThread {
 
   /** Has the thread do nothing until `time`, on the clock of `performance.now()`. */
   postpone(time: number, fingerprint: string | undefined): void {
-    this.#channel.port1.postMessage({ time, fingerprint });
+    Atomics.store(this.#due, 0, BigInt(Math.ceil(time)));
+    if (this.#sent && this.#sent.fingerprint === fingerprint) return;
+    this.#sent = { fingerprint };
+    this.#channel.port1.postMessage(this.#sent);
   }
 
   /** When the thread sent the next of its accepted handshakes that has not been asked for yet. */
