@@ -90,6 +90,17 @@ export function lowestStartable(timers: { log: { priority: number }; nextDue: nu
   return timers.reduce((lowest, { log, nextDue }) => (nextDue <= since ? Math.max(lowest, log.priority) : lowest), 0);
 }
 
+/**
+ * How long a worker keeps to a partition while others wait, given how many other workers it found there and in the last
+ * one. A move costs reads and a segment, and where both were crowded some worker arrives at each partition often enough.
+ * The jitter keeps a crowd from moving all at once.
+ */
+export function sliceMs(others: number, othersBefore: number, random: number): number {
+  if (others === 0) return TIMING.sliceMs;
+  const crowd = Math.min(others, othersBefore);
+  return Math.min(TIMING.crowdedSliceMs, TIMING.sharedSliceMs * Math.max(1, crowd * random));
+}
+
 export function mayClaim({ backOffUntil }: ConsumerState, accepting: boolean, now: number): boolean {
   return accepting && now >= backOffUntil;
 }

@@ -298,7 +298,7 @@ export class PartitionConsumer {
     this.#limited = limited;
     if (admitted && (admitted.usage !== usage?.usage || admitted.yieldMs > 0))
       this.#shared.limiter.offer(admitted.usage);
-    if (room > 0) slots.served(this, !snapshot.alone && claims.length > 0);
+    if (room > 0) slots.served(this, claims.length > 0 ? snapshot.others : 0);
     // This partition may have more work, so queue it for the next free slot.
     if (room > 0 && room === claims.length) slots.enqueue(this);
     if (expiries.length > 0) receiver.review?.(this, change.ledger);

@@ -20,6 +20,8 @@ export interface PartitionSnapshot {
   changedByOthers: boolean;
   /** No other consumer seems to be at work in the partition. */
   alone: boolean;
+  /** How many others are, as far as the ledger shows. */
+  others: number;
   /** By priority, the offset that the next message will get. */
   ends: number[];
   timers: { log: Log; nextDue: number }[];
@@ -127,12 +129,14 @@ export class PartitionWatcher {
     // They are cleared only now, because a look that fails must not leave a lost lease unnoticed.
     this.#invalidations -= invalidations;
     const changedByOthers = this.#shared || invalidations > 0;
+    const others = Math.max(owners.size, Number(this.#shared));
     return {
       before,
       now,
       readAt,
       changedByOthers,
-      alone: !this.#shared && !present,
+      alone: others === 0,
+      others,
       ends,
       timers,
       logsVersion,

@@ -1,5 +1,6 @@
 import type { Claim, Demand, Suspects } from '../ledger/claim-builder.ts';
 import { together } from '../ledger/claim-builder.ts';
+import { sliceMs } from './decide.ts';
 import { TIMING } from './timing.ts';
 
 interface Taker {
@@ -17,6 +18,7 @@ export class Slots {
   /** The takers that found no slot, longest waiting first. */
   readonly #waiting = new Set<Taker>();
   #sliceEndsAt = performance.now() + TIMING.sliceMs;
+  #othersBefore = 0;
 
   constructor(concurrency: number) {
     this.concurrency = concurrency;
@@ -40,10 +42,13 @@ export class Slots {
     return 0;
   }
 
-  /** The taker has had its turn, or wants none. `shared` says that other workers are busy in its partition. */
-  served(taker: Taker, shared = false): void {
+  /** The taker has had its turn, or wants none. If it took something, `others` counts the other workers in its partition. */
+  served(taker: Taker, others = 0): void {
     const [next] = this.#waiting;
-    if (next === taker) this.#sliceEndsAt = performance.now() + (shared ? TIMING.sharedSliceMs : TIMING.sliceMs);
+    if (next === taker) {
+      this.#sliceEndsAt = performance.now() + sliceMs(others, this.#othersBefore, Math.random());
+      this.#othersBefore = others;
+    }
     this.#waiting.delete(taker);
   }
 

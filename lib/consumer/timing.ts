@@ -26,6 +26,8 @@ export const TIMING = {
   sliceMs: 500,
   /** It may keep them longer where other workers are busy too, because they will serve the partitions that wait. */
   sharedSliceMs: 5000,
+  /** Among many workers it may keep them longer still, but not for so long that a partition with fewer falls far behind. */
+  crowdedSliceMs: 60_000,
 
   /** Under a queue's limits, a partition whose turn it is loses it if nobody has used it in this time. */
   unusedTurnMs: 500,

@@ -1,5 +1,13 @@
 import { describe, expect, test } from 'vitest';
-import { decide, INITIAL_STATE, lowestStartable, mayClaim, type Stored, type Woke } from '../../lib/consumer/decide.ts';
+import {
+  decide,
+  INITIAL_STATE,
+  lowestStartable,
+  mayClaim,
+  type Stored,
+  sliceMs,
+  type Woke,
+} from '../../lib/consumer/decide.ts';
 import { TIMING } from '../../lib/consumer/timing.ts';
 
 const NOW = 10_000;
@@ -96,5 +104,20 @@ describe('backing off', () => {
     };
     expect([2, 2, 2, 2, 2, 100].map(lose)).toEqual([0, 8, 16, 32, 32, TIMING.maxConflictPauseMs]);
     expect(stored({ wrote: true }, state).state.conflicts).toBe(0);
+  });
+});
+
+describe('the time that a worker keeps to one partition', () => {
+  test('is short where it works alone, whatever it found before', () => {
+    expect(sliceMs(0, 20, 1)).toBe(TIMING.sliceMs);
+  });
+
+  test('does not grow with the crowd unless the last partition had one too', () => {
+    for (const before of [0, 1]) expect(sliceMs(20, before, 1)).toBe(TIMING.sharedSliceMs);
+  });
+
+  test('is spread out in a crowd, within bounds', () => {
+    const times = [0, 0.25, 0.5, 1].map((random) => sliceMs(100, 16, random));
+    expect(times).toEqual([TIMING.sharedSliceMs, 20_000, 40_000, TIMING.crowdedSliceMs]);
   });
 });
