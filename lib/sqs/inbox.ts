@@ -1,6 +1,5 @@
 import { isUtf8 } from 'node:buffer';
 import { type Received, type ReceiveOptions, Receivers } from '../consumer/receivers.ts';
-import { coalesceByKey } from '../core/coalescer.ts';
 import { type BucketlineError, hasCode } from '../core/errors.ts';
 import { describeFailure } from '../core/handler-errors.ts';
 import { DAY_MS } from '../core/limits.ts';
@@ -18,10 +17,11 @@ import { enqueue } from './send.ts';
 
 /** Escaped once as JSON and again by Lambda, this much still fits in a function's response. */
 const ANSWER_BYTES = 1.25 * MAX_MESSAGE_BYTES;
-/** A receive that keeps finding messages which it may not give goes on for this long in all, or this long after its wait. */
+/**
+ * A receive that keeps finding messages which it may not give goes on for this long in all, or this long after its wait.
+ * It takes no more at a time than it was asked for, since a crash would count as a receive of each.
+ */
 const SEARCH = { leastMs: 10_000, overtimeMs: 2000 };
-/** After so many such finds in a row it clears them in batches. What a batch hides outlasts the time to hand it back. */
-const CLEARING = { afterMisses: 3, maxMessages: 100, visibilityMs: 30_000 };
 
 /** A message that has been received and read. The counts include its time in the queue that dead-lettered it. */
 export interface Delivered {
@@ -49,7 +49,6 @@ interface Options extends ReceiveOptions {
 export class Inbox {
   readonly receipts = new Receipts();
   readonly #receivers: Receivers;
-  readonly #share = coalesceByKey();
 
   constructor(lingerMs: number) {
     this.#receivers = new Receivers(lingerMs, (received) => this.receipts.handBackAll(received));
@@ -71,43 +70,20 @@ export class Inbox {
     const until = performance.now() + options.waitMs;
     const endsAt = Math.max(performance.now() + SEARCH.leastMs, until + SEARCH.overtimeMs);
     let received = options.owner === undefined ? undefined : await this.#again(parts, options);
-    for (let misses = 0; ; misses++, received = undefined) {
-      if (misses >= CLEARING.afterMisses) await this.#clearAhead(queues, parts, options);
+    for (; ; received = undefined) {
       const waitMs = Math.max(0, until - performance.now());
       received ??= await this.#receivers.receive(parts, { ...options, waitMs });
       if (!received) return [];
-      const delivered = await this.#deliver(queues, parts, received, options);
-      if (delivered.length > 0 || options.signal?.aborted || performance.now() >= endsAt) return delivered;
-    }
-  }
-
-  /**
-   * Receives a large batch only to settle what no caller may get, and hands the rest back. Receives share it, so that
-   * only one such batch of a queue is in memory and adds to a write.
-   */
-  async #clearAhead(queues: QueueRegistry, parts: QueueParts, { isMove }: Options): Promise<void> {
-    const { record, settings, stores } = parts.queue;
-    // The messages that are handed back would use up the starts that the caller needs.
-    if (settings.rateLimit || settings.groupRateLimit) return;
-    const { maxMessages, visibilityMs } = CLEARING;
-    const options = { maxMessages, visibilityMs, waitMs: 0, isMove };
-    await this.#share(`${record.id} ${isMove}`, stores.timeoutMs, async () => {
-      const received = await this.#receivers.receive(parts, options);
-      const wanted = received ? await this.#deliver(queues, parts, received, options) : [];
-      await Promise.all(wanted.map(({ handle }) => this.receipts.handBack(handle)));
-    });
-  }
-
-  /** Sorts a receive, and hands it back if that fails or its caller has gone. */
-  async #deliver(queues: QueueRegistry, parts: QueueParts, received: Received, options: Options): Promise<Delivered[]> {
-    try {
-      const delivered = await this.#sort(queues, parts, received, options);
-      if (delivered.length > 0) options.signal?.throwIfAborted();
-      return delivered;
-    } catch (error) {
-      // If this fails too, the messages come again when they are visible.
-      await this.receipts.handBackAll(received).catch(() => {});
-      throw error;
+      try {
+        const delivered = await this.#sort(queues, parts, received, options);
+        if (delivered.length > 0) options.signal?.throwIfAborted();
+        const isOver = options.signal?.aborted || performance.now() >= endsAt;
+        if (delivered.length > 0 || isOver) return delivered;
+      } catch (error) {
+        // If this fails too, the messages come again when they are visible.
+        await this.receipts.handBackAll(received).catch(() => {});
+        throw error;
+      }
     }
   }
 

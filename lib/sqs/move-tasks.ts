@@ -202,7 +202,7 @@ async function moveSome({ queues }: Connection, inbox: Inbox, task: Task): Promi
     // It waits for a locked group, a pause or a limit, but a blocked message needs an operator's decision.
     if (!(await isAllBlocked(parts.queue, parts.partitions, parts.queue.deadline()))) return {};
     const advice = `Retry or skip what "bucketline why ${parts.queue.name}" names, and start another task.`;
-    return { status: 'FAILED', failure: `The messages that are left are blocked, or behind one that is. ${advice}` };
+    return { status: 'FAILED', failure: `The messages that are waiting are blocked, or behind one that is. ${advice}` };
   }
   const fail = async (moved: number, failure: string): Promise<Partial<Task>> => {
     await Promise.all(messages.slice(moved).map(({ handle }) => inbox.receipts.handBack(handle)));

@@ -1,4 +1,6 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
+import { Receivers } from '../../lib/consumer/receivers.ts';
 import { PARKING } from '../../lib/ledger/parking.ts';
 import { Inbox } from '../../lib/sqs/inbox.ts';
 import { SqsService } from '../../lib/sqs/service.ts';
@@ -128,20 +130,22 @@ test('a message expires after the retention period, which a queue has only if SQ
 });
 
 test.each(['q', 'q.fifo'])(
-  'a short poll of %s gets past a mass of expired messages, and takes no others',
+  'a short poll of %s gets past expired messages that take seconds to drop, and takes no others',
   async (name) => {
     const { create, line } = await testSqs();
     const queue = await create(name, { MessageRetentionPeriod: '60' });
     const { clock } = (await line.queues.current(name)).queue;
     const latest = vi.spyOn(clock, 'latest').mockReturnValue(clock.latest() - DAY);
-    await line.queue(name).enqueueBatch(numbers(950).map((body) => ({ body, group: 'abc'[Number(body) % 3] })));
+    await line.queue(name).enqueueBatch(numbers(9).map((body) => ({ body, group: 'abc'[Number(body) % 3] })));
     latest.mockRestore();
     await queue.fill('a1', 'a2', 'a3');
 
-    const { counters } = line.stores.zookeeper;
-    const { writes } = counters;
+    const { receive } = Receivers.prototype;
+    const slow = vi.spyOn(Receivers.prototype, 'receive').mockImplementation(function (...args) {
+      return sleep(250).then(() => receive.apply(this, args));
+    });
+    onTestFinished(() => slow.mockRestore());
     expect(await queue.bodies({ MaxNumberOfMessages: 1, VisibilityTimeout: 0, WaitTimeSeconds: 0 })).toEqual(['a1']);
-    expect(counters.writes - writes).toBeLessThan(200);
     expect(await queue.counts()).toEqual([3, 0, 0]);
     const left = (await queue.receive()).map(({ Body, Attributes }) => `${Body} ${Attributes.ApproximateReceiveCount}`);
     expect(left).toEqual(['a1 2', 'a2 1', 'a3 1']);
