@@ -222,7 +222,9 @@ export class Pairing {
   async noted(deadline: Deadline): Promise<MismatchKind | undefined> {
     const record = (await this.read(deadline))?.value;
     if (record) return record.recovering ? 'recovering' : record.conflict;
-    return !(await this.isInUse(deadline)) && (await this.deployments(deadline)).length > 0 ? 'empty' : undefined;
+    if ((await this.isInUse(deadline)) || (await this.deployments(deadline)).length === 0) return undefined;
+    // Another process may have paired the stores since the record was looked for.
+    return (await this.read({ ...deadline, fresh: true })) ? this.noted(deadline) : 'empty';
   }
 
   /** For a call that has found nothing, which may be no answer. Only S3 can tell a new root from one that was lost. */

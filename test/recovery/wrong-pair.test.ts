@@ -1,4 +1,4 @@
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { startEmbeddedS3 } from '../../infra/local/s3.ts';
 import { doctor } from '../../lib/admin/doctor/index.ts';
 import { keep } from '../../lib/admin/recovery/examine.ts';
@@ -132,4 +132,17 @@ test('a root that an earlier release wrote is not paired with an S3 server that 
   expect(await pairingOf(stores)).toMatchObject({ status: 'fault', detail: WRONG_S3.message });
   expect(await wrong.stores.s3.listAll('', { unchecked: true })).toEqual([]);
   expect(await drained((await testLine({ root: line.root })).queue('q'))).toEqual(['old']);
+});
+
+test('a new root that another process pairs meanwhile is not taken for one that ZooKeeper has lost', async () => {
+  const line = await testLine();
+  const other = await testLine({ root: line.root });
+  const { pairing } = line.stores;
+  const deployments = pairing.deployments.bind(pairing);
+  vi.spyOn(pairing, 'deployments').mockImplementationOnce(async (deadline) => {
+    await other.createQueue('q');
+    return deployments(deadline);
+  });
+  expect(await pairing.noted({})).toBeUndefined();
+  expect(pairing.deployments).toHaveResolvedWith([expect.anything()]);
 });
