@@ -91,13 +91,13 @@ export function lowestStartable(timers: { log: { priority: number }; nextDue: nu
 }
 
 /**
- * How long a worker keeps to a partition while others wait, given how many other workers it found there and in the last
- * one. A move costs reads and a segment, and where both were crowded some worker arrives at each partition often enough.
+ * How long a worker keeps to a partition while others wait, given how many other workers it found there, and how
+ * many at its last turn in each partition. A move costs reads and a segment, and serves nothing while all are crowded.
  * The jitter keeps a crowd from moving all at once.
  */
-export function sliceMs(others: number, othersBefore: number, random: number): number {
+export function sliceMs(others: number, everywhere: number[], random: number): number {
   if (others === 0) return TIMING.sliceMs;
-  const crowd = Math.min(others, othersBefore);
+  const crowd = everywhere.length > 1 ? Math.min(...everywhere) : 0;
   return Math.min(TIMING.crowdedSliceMs, TIMING.sharedSliceMs * Math.max(1, crowd * random));
 }
 

@@ -4,6 +4,7 @@ import { sliceMs } from './decide.ts';
 import { TIMING } from './timing.ts';
 
 interface Taker {
+  readonly partition: { index: number };
   wake(): void;
 }
 
@@ -17,8 +18,9 @@ export class Slots {
   readonly #aborted = new Map<Claim, number>();
   /** The takers that found no slot, longest waiting first. */
   readonly #waiting = new Set<Taker>();
+  /** By partition, how many other workers it found at its last turn there. */
+  readonly #others = new Map<number, number>();
   #sliceEndsAt = performance.now() + TIMING.sliceMs;
-  #othersBefore = 0;
 
   constructor(concurrency: number) {
     this.concurrency = concurrency;
@@ -45,10 +47,9 @@ export class Slots {
   /** The taker has had its turn, or wants none. If it took something, `others` counts the other workers in its partition. */
   served(taker: Taker, others = 0): void {
     const [next] = this.#waiting;
-    if (next === taker) {
-      this.#sliceEndsAt = performance.now() + sliceMs(others, this.#othersBefore, Math.random());
-      this.#othersBefore = others;
-    }
+    this.#others.set(taker.partition.index, others);
+    if (next === taker)
+      this.#sliceEndsAt = performance.now() + sliceMs(others, [...this.#others.values()], Math.random());
     this.#waiting.delete(taker);
   }
 

@@ -109,15 +109,16 @@ describe('backing off', () => {
 
 describe('the time that a worker keeps to one partition', () => {
   test('is short where it works alone, whatever it found before', () => {
-    expect(sliceMs(0, 20, 1)).toBe(TIMING.sliceMs);
+    expect(sliceMs(0, [20, 0], 1)).toBe(TIMING.sliceMs);
   });
 
-  test('does not grow with the crowd unless the last partition had one too', () => {
-    for (const before of [0, 1]) expect(sliceMs(20, before, 1)).toBe(TIMING.sharedSliceMs);
+  test('does not grow with the crowd unless every partition had one, and it has been in several', () => {
+    for (const everywhere of [[20], [20, 20, 0], [1, 20]])
+      expect(sliceMs(20, everywhere, 1)).toBe(TIMING.sharedSliceMs);
   });
 
   test('is spread out in a crowd, within bounds', () => {
-    const times = [0, 0.25, 0.5, 1].map((random) => sliceMs(100, 16, random));
+    const times = [0, 0.25, 0.5, 1].map((random) => sliceMs(100, [16, 100], random));
     expect(times).toEqual([TIMING.sharedSliceMs, 20_000, 40_000, TIMING.crowdedSliceMs]);
   });
 });
