@@ -59,8 +59,8 @@ export class BackgroundTasks {
   }
 
   /** Fetches what lies beyond some claims. Only a lone worker does, since elsewhere most of it will go to others. */
-  prefetch({ alone, ends, before }: PartitionSnapshot, claims: Claim[]): void {
-    const last = alone && this.#session.workerId !== undefined ? claims.at(-1)?.parts.at(-1) : undefined;
+  prefetch({ others, ends, before }: PartitionSnapshot, claims: Claim[]): void {
+    const last = others === 0 && this.#session.workerId !== undefined ? claims.at(-1)?.parts.at(-1) : undefined;
     const offset = last?.offsets[0] ?? 0;
     // A retry or a copy says nothing of what will be read next.
     if (!last || last.attempt > 1 || offset < (before.ledger.copiedTo[last.priority] ?? 0)) return;
@@ -79,11 +79,11 @@ export class BackgroundTasks {
    * Starts what a stored change calls for, and gives the time at which to be called again. A timer is moved once it is
    * `timerDelayMs` overdue.
    */
-  start({ alone, ends, timers, now }: PartitionSnapshot, change: Change, loads: Load[], timerDelayMs: number): number {
+  start({ others, ends, timers, now }: PartitionSnapshot, change: Change, loads: Load[], timerDelayMs: number): number {
     const { ledger } = change;
     let wanted = loads;
-    this.#wasAlone = alone && (this.#wasAlone || change.changed);
-    if (!alone) this.#reading = undefined;
+    this.#wasAlone = others === 0 && (this.#wasAlone || change.changed);
+    if (others > 0) this.#reading = undefined;
     this.#reading?.prefetchTo(ends[this.#reading.log.priority] ?? 0);
     ends.forEach((_, priority) => {
       const lag = lagOf(ledger, this.#partition.reader(priority));

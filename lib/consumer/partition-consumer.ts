@@ -375,8 +375,8 @@ export class PartitionConsumer {
   }
 
   /** Whether it is the second watcher, and the first may have let work lie because its handler does not yield. */
-  #standsIn({ alone }: PartitionSnapshot): boolean {
-    const othersMayBeBusy = !alone || this.partition.queue.settings.partitions > 1;
+  #standsIn({ others }: PartitionSnapshot): boolean {
+    const othersMayBeBusy = others > 0 || this.partition.queue.settings.partitions > 1;
     return this.idleList.second && this.tasks === 0 && othersMayBeBusy;
   }
 

@@ -18,9 +18,7 @@ export interface PartitionSnapshot {
   readAt: number;
   /** Something other than this consumer's own turns may have written the ledger since it last looked. */
   changedByOthers: boolean;
-  /** No other consumer seems to be at work in the partition. */
-  alone: boolean;
-  /** How many others are, as far as the ledger shows. */
+  /** How many other consumers seem to be at work in the partition. */
   others: number;
   /** By priority, the offset that the next message will get. */
   ends: number[];
@@ -129,14 +127,12 @@ export class PartitionWatcher {
     // They are cleared only now, because a look that fails must not leave a lost lease unnoticed.
     this.#invalidations -= invalidations;
     const changedByOthers = this.#shared || invalidations > 0;
-    const others = Math.max(owners.size, Number(this.#shared));
     return {
       before,
       now,
       readAt,
       changedByOthers,
-      alone: others === 0,
-      others,
+      others: Math.max(owners.size, Number(this.#shared)),
       ends,
       timers,
       logsVersion,

@@ -6,6 +6,7 @@ import { GroupLimits, hasGroupLimits } from './group-limits.ts';
 import {
   backlogName,
   type Change,
+  copyOf,
   frontierOf,
   type GroupBacklog,
   groupOf,
@@ -413,7 +414,7 @@ class Search {
     if (offset < copiedTo && wanted > 0 && !(isKnown() && (wanted === 1 || offset === last))) {
       const copies = this.#view.copied?.(backlog, wanted);
       if (!copies) {
-        this.#want({ what: 'copies', backlog: { ...backlog }, wanted });
+        this.#want({ what: 'copies', backlog: copyOf(backlog), wanted });
         return [];
       }
       offsets.push(...copies.offsets.filter((copy) => copy <= last && isLive(copy)).slice(0, wanted));

@@ -3,7 +3,7 @@ import { type Deadline, timeLeft } from '../core/deadline.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import type { Op } from '../zookeeper/index.ts';
 import { extend } from './intervene.ts';
-import type { GroupBacklog, Lease, Ledger } from './ledger.ts';
+import { copyOf, type GroupBacklog, type Lease, type Ledger } from './ledger.ts';
 import { type Outcome, settle } from './settle.ts';
 import type { LedgerStore } from './store.ts';
 
@@ -76,7 +76,7 @@ export class PulledLeases {
         if (!backlog) continue;
         if ('extendMs' in call) {
           extend(change, backlog, queue.clock.latest() + call.extendMs);
-          results[place] = { ...backlog };
+          results[place] = copyOf(backlog);
           continue;
         }
         // A later call for the same lease finds it ended.
