@@ -258,6 +258,8 @@ test('a worker and a producer that live through the loss wait for the recovery a
   await line.sweep();
 
   await lose(line);
+  // If this call is the first to learn of the loss, it has made an upload by then, and says only to try again.
+  expect(await codeOf(queue.enqueue('refused'))).toBe('UNAVAILABLE');
   await expect(queue.enqueue('refused')).rejects.toMatchObject({
     code: 'UNAVAILABLE',
     message: expect.stringMatching(/bucketline recover/),

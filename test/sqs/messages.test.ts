@@ -195,9 +195,13 @@ test('sequence numbers rise in the order of delivery, and are those that racing 
     for (let n = 0; n < 5; n++) sent.set(`a${name}${n}`, (await via.send(`a${name}${n}`)).SequenceNumber);
   };
   await Promise.all([sender(queue, 'w'), sender(other, 'x'), sender(queue, 'y'), sender(other, 'z')]);
-  const got = await queue.receive();
-  await Promise.all(got.map(other.delete));
-  got.push(...(await other.receive()));
+  const got = [];
+  // A receive may have fewer messages than are waiting, as in SQS.
+  for (let via = queue, some = await via.receive(); some.length > 0; some = await via.receive()) {
+    got.push(...some);
+    await Promise.all(some.map(other.delete));
+    via = via === queue ? other : queue;
+  }
   const numbers = got.map(({ Attributes }) => Attributes.SequenceNumber);
   expect([numbers.length, rises(numbers)]).toEqual([20, true]);
   expect(numbers).toEqual(got.map(({ Body }) => sent.get(Body)));
