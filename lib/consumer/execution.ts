@@ -46,7 +46,6 @@ export interface ExecutionContext {
   freeSlot(execution: Execution): void;
 }
 
-/** Not a literal, which V8 may come to make in the old generation. Each would then take its message there too. */
 class Item {
   readonly stored: StoredMessage;
   readonly message: Message;

@@ -304,7 +304,7 @@ export class PartitionConsumer {
     if (expiries.length > 0) receiver.review?.(this, change.ledger);
     const settled = this.#reports.splice(0, verdicts.length);
     // Listeners and handlers are the user's code, which must not run in the middle of a turn.
-    queueMicrotask(() => {
+    void Promise.resolve().then(() => {
       for (const [index, { onVerdict }] of settled.entries()) onVerdict(verdicts[index] as Verdict);
       for (const [index, task] of tasks.entries()) this.#run(task, claims[index]?.reservation?.notBefore);
     });

@@ -25,7 +25,7 @@ export class Failures {
   }
 
   async of(backlogs: GroupBacklog[], deadline: Deadline): Promise<(StoredFailure | undefined)[]> {
-    const keys = backlogs.filter(({ failed }) => failed).map(keyOf);
+    const keys = backlogs.filter(hasFailed).map(keyOf);
     if (keys.length === 0) return backlogs.map(() => undefined);
     const rows = await this.table.read(deadline, (snapshot) => snapshot.get(keys, deadline));
     return backlogs.map((backlog) => {
@@ -47,6 +47,7 @@ export class Failures {
   rowsFor(before: Ledger, change: Change): { rows: Row[]; count: number } {
     const { ledger, failures } = change;
     const [had, has] = [withMoved(before, change, 'before'), withMoved(ledger, change, 'after')];
+    if (!had.some(hasFailed) && !has.some(hasFailed)) return { rows: [], count: 0 };
     const [gone, added] = [failedOnlyIn(had, has), failedOnlyIn(has, had)];
     const rows: Row[] = [];
     for (const key of gone.keys()) if (!added.has(key)) rows.push({ key, value: undefined });
@@ -60,9 +61,13 @@ export class Failures {
 
 /** By key. A backlog keeps the same `failed` object until it fails again, so most writes need make no key at all. */
 function failedOnlyIn(backlogs: GroupBacklog[], others: GroupBacklog[]): Map<string, GroupBacklog> {
-  const own = backlogs.filter(({ failed }) => failed);
+  const own = backlogs.filter(hasFailed);
   const shared = new Set(own.length > 0 ? others.map(({ failed }) => failed) : []);
   return new Map(own.filter(({ failed }) => !shared.has(failed)).map((backlog) => [keyOf(backlog), backlog]));
+}
+
+function hasFailed({ failed }: GroupBacklog): boolean {
+  return failed !== undefined;
 }
 
 function keyOf(backlog: GroupBacklog): string {

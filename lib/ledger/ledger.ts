@@ -368,10 +368,14 @@ export function isChargedAtDeadline({ attempts, excused }: GroupBacklog, { maxAt
 
 /** When a retry, a deadline or a group's limit next makes the rules decide otherwise. */
 export function nextChange({ backlogs, parked }: Ledger, now: number): number {
-  const parkedAt = parked.nextRetryAt > now ? parked.nextRetryAt : Infinity;
-  const first = backlogs.reduce((next, { lease, retryAt, heldUntil, receipts }) => {
-    const times = lease ? [lease.deadline, receipts?.[0]?.visibleAt ?? 0] : [Math.max(retryAt, heldUntil)];
-    return Math.min(next, ...times.filter((at) => at > now));
-  }, parkedAt);
+  let first = Infinity;
+  const consider = (at: number): void => {
+    if (at > now && at < first) first = at;
+  };
+  consider(parked.nextRetryAt);
+  for (const { lease, retryAt, heldUntil, receipts } of backlogs) {
+    consider(lease ? lease.deadline : Math.max(retryAt, heldUntil));
+    if (lease) consider(receipts?.[0]?.visibleAt ?? 0);
+  }
   return first < UNTIL_RESUMED ? first : Infinity;
 }

@@ -63,9 +63,10 @@ export class ProgressNotes {
       rows.push({ key: this.#periodOf(time) + name, value: Buffer.from(JSON.stringify(note)), time });
     };
     const [last, now] = [before.progress.finishedAt, ledger.progress.finishedAt];
-    if (now > last && before.finished > 0 && this.#periodOf(now) > this.#periodOf(last))
+    if (now > last && before.finished > 0 && this.#numberOf(now) > this.#numberOf(last))
       add(now, `.${padded(before.finished, 16)}`, noteOf(before));
-    const recalled = [...moved.values()].flatMap((move) => (move.after.length === 0 ? move.before : []));
+    const recalled: GroupBacklog[] = [];
+    for (const move of moved.values()) if (move.after.length === 0) recalled.push(...move.before);
     if (recalled.length > 0) {
       add(Math.max(now, this.#queue.clock.latest()), `r${before.parked.version}`, { backlogs: startsOf(recalled) });
     }
@@ -106,8 +107,12 @@ export class ProgressNotes {
   }
 
   /** Periods are counted from the queue's creation, so that all queues do not write their notes at the same moment. */
+  #numberOf(time: number): number {
+    return Math.max(0, Math.floor((time - this.#queue.record.createdAt) / NOTES.periodMs));
+  }
+
   #periodOf(time: number): string {
-    return padded(Math.max(0, Math.floor((time - this.#queue.record.createdAt) / NOTES.periodMs)), 10);
+    return padded(this.#numberOf(time), 10);
   }
 }
 

@@ -31,16 +31,32 @@ export interface Pending extends Pick<Outgoing, 'draft' | 'group' | 'chain'> {
   settle(outcome: BatchOutcome, storeFailed: boolean): void;
 }
 
-interface Waiting extends Pending, StreamProgress, Omit<Outgoing, 'content'> {
+class Waiting implements Pending, StreamProgress, Omit<Outgoing, 'content'> {
+  readonly draft: Draft;
+  readonly group: string | undefined;
+  readonly chain: object | undefined;
+  readonly settle: Pending['settle'];
   /** Its place among the messages of all priorities. */
-  sequence: number;
+  readonly sequence: number;
   /** When it was added, on the clock of `performance.now()`. */
-  since: number;
+  readonly since = performance.now();
+  sentAt = 0;
   content?: Content;
   /** It is `uploading` its own large body, and `taken` once it is in a round. */
-  state: 'waiting' | 'uploading' | 'taken' | 'answered';
+  state: 'waiting' | 'uploading' | 'taken' | 'answered' = 'waiting';
+  failure?: BucketlineError;
   /** Its failure is not of its caller's making, and so is also that of the messages behind it in its group. */
   storeFailed?: boolean;
+  starvedSince?: number;
+  stop?: () => void;
+
+  constructor({ draft, group, chain, settle }: Pending, sequence: number) {
+    this.draft = draft;
+    this.group = group;
+    this.chain = chain;
+    this.settle = settle;
+    this.sequence = sequence;
+  }
 }
 
 type Ready = Waiting & Outgoing;
@@ -93,7 +109,9 @@ export class Batcher {
     this.#opsPerCommit = Math.floor((MAX_TRANSACTION_BYTES - RESERVED_BYTES) / opBytes);
   }
 
-  add({ draft, group, chain, settle }: Pending): void {
+  add(pending: Pending): void {
+    const message = new Waiting(pending, this.#added++);
+    const { draft } = message;
     const { priority } = draft;
     let list = this.#byPriority.find((list) => list.priority === priority);
     if (!list) {
@@ -101,9 +119,6 @@ export class Batcher {
       this.#byPriority.push(list);
       this.#byPriority.sort((a, b) => b.priority - a.priority);
     }
-    const sequence = this.#added++;
-    const since = performance.now();
-    const message: Waiting = { draft, group, chain, settle, sequence, since, sentAt: 0, state: 'waiting' };
     list.waiting.push(message);
     if (!isSmall(draft) && this.#large.add(message).size <= UPLOADS_AHEAD) this.#prepare(message);
     if (this.#flushing) this.#changed.notify();

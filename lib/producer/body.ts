@@ -17,13 +17,28 @@ import type { StreamProgress, UploadSlots } from './upload-slots.ts';
 const UPLOAD_URL_MS = HOUR_MS;
 
 /** A body that is ready for a segment: its bytes, or the object that holds them. */
-export interface Content extends Pick<MessageHeader, 'size' | 'checksum' | 'etag' | 'object'> {
-  body: Buffer;
+export class Content {
+  readonly body: Buffer;
+  readonly object: string | undefined;
+  readonly size: number;
+  readonly checksum: number | undefined;
+  readonly etag: string | undefined;
+  readonly digest: string | undefined;
+
+  constructor(body: Buffer, { size, checksum, etag, digest }: Facts, object?: string) {
+    this.body = body;
+    this.object = object;
+    this.size = size;
+    this.checksum = checksum;
+    this.etag = etag;
+    this.digest = digest;
+  }
+}
+
+interface Facts extends Pick<MessageHeader, 'size' | 'checksum' | 'etag'> {
   /** Tells equal bodies from different ones. Only a message with an idempotency key has it. */
   digest?: string;
 }
-
-type Facts = Pick<Content, 'size' | 'checksum' | 'digest'>;
 
 export function isSmall(draft: Draft): draft is Draft & { source: Buffer } {
   // A large buffer that is still its caller's has a checksum, and becomes empty if its caller transfers it.
@@ -45,10 +60,7 @@ export class Bodies {
 
   /** Gives a small body at once, and a large one when it is in S3. */
   contentOf(draft: Draft, progress: StreamProgress = {}): Content | Promise<Content> {
-    if (isSmall(draft)) {
-      const { size, checksum, digest } = factsOf(draft.source, draft);
-      return { body: draft.source, size, checksum, digest };
-    }
+    if (isSmall(draft)) return new Content(draft.source, factsOf(draft.source, draft));
     const { source } = draft;
     const queue = this.#queue;
     if ('upload' in source) return uploaded(queue, source.upload);
@@ -84,7 +96,7 @@ export class Bodies {
     try {
       const facts = await put(objectKey(this.#queue, object));
       if (draft.checksum !== undefined && facts.checksum !== draft.checksum) throw changed();
-      return { ...facts, body: NO_BYTES, object };
+      return new Content(NO_BYTES, facts, object);
     } catch (error) {
       void this.#objects.abandonWrite(object);
       // Reading a buffer that was transferred throws a TypeError.
@@ -130,7 +142,7 @@ function factsOf(bytes: Buffer, { idempotencyKey }: Draft): Facts {
 
 async function uploaded(queue: QueueMetadata, object: string): Promise<Content> {
   const facts = await queue.stores.s3.head(objectKey(queue, object), queue.deadline());
-  if (facts) return { body: NO_BYTES, object, size: facts.size, etag: facts.etag, digest: facts.etag };
+  if (facts) return new Content(NO_BYTES, { ...facts, digest: facts.etag }, object);
   throw new BucketlineError('NOT_FOUND', `Upload ${quote(object)} has no body. PUT the body to its URL first.`);
 }
 

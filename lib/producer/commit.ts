@@ -11,13 +11,7 @@ import { publish, type SegmentWriter, TimerWriter } from '../storage/log/segment
 import { type KeyRecord, type KeyStore, Keys, keyName } from '../storage/messages/idempotency-keys.ts';
 import { newStem } from '../storage/messages/message-id.ts';
 import type { Objects } from '../storage/messages/objects.ts';
-import {
-  encodeSegment,
-  type MessageHeader,
-  messageId,
-  objectsOf,
-  type StoredMessage,
-} from '../storage/messages/segment.ts';
+import { encodeSegment, type MessageHeader, messageId, objectsOf, StoredMessage } from '../storage/messages/segment.ts';
 import type { StagedObject } from '../storage/staged-object.ts';
 import { putInTrash } from '../storage/trash.ts';
 import type { Refused } from '../zookeeper/commit-markers.ts';
@@ -265,28 +259,26 @@ export function behind(cause: BucketlineError): BucketlineError {
 function storedMessage({ draft, content }: Outgoing, id: string, at: number, due: number | undefined): StoredMessage {
   const { contentType, group, attributes, fanIn, sqs, traceparent, tracestate, scheduled, fires } = draft;
   const { body, size, checksum, etag, object } = content;
-  return {
-    header: {
-      id,
-      at,
-      contentType,
-      size,
-      checksum,
-      etag,
-      object,
-      group,
-      attributes,
-      fanIn,
-      sqs,
-      due,
-      traceparent,
-      tracestate,
-      scheduled,
-      fires,
-      key: undefined,
-    },
-    body,
+  const header: MessageHeader = {
+    id,
+    at,
+    contentType,
+    size,
+    checksum,
+    etag,
+    object,
+    group,
+    attributes,
+    fanIn,
+    sqs,
+    due,
+    traceparent,
+    tracestate,
+    scheduled,
+    fires,
+    key: undefined,
   };
+  return new StoredMessage(header, body);
 }
 
 function keyOf(message: Outgoing, { at, due }: MessageHeader, windowMs: number): MessageHeader['key'] {

@@ -1,6 +1,5 @@
-// ZooKeeper's wire format: its frames, its error codes, transactions, and the body of every reply. node-zookeeper-client
-// is not used for these, because its generic records take a fifth of a busy worker's time, and it sends version 0 as
-// "any version".
+// ZooKeeper's wire format: its frames, its error codes, its requests and their replies. node-zookeeper-client is not used
+// for these, because its generic records take a fifth of a busy worker's time, and it sends version 0 as "any version".
 
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
@@ -109,76 +108,116 @@ export function frameSplitter(onFrame: (frame: Buffer) => void): (chunk: Buffer)
   };
 }
 
+const REQUEST_TYPES = { stat: 3, get: 4, sync: 9, children: 12, multi: 14, unwatch: 18, 'multi-read': 22, close: -11 };
 const OP_TYPES = { create: 1, delete: 2, set: 5, check: 13 };
 const READ_TYPES = { data: 4, children: 8 };
+const WATCH_TYPES = { children: 1, data: 2 };
 const FAILED = -1;
 const ALL_PERMISSIONS = 31;
 const ANY_VERSION = -1;
 const EMPTY = Buffer.alloc(0);
+/** A request begins with its length, its number and its type. */
+const REQUEST_HEADER_BYTES = 12;
 /** Each op begins with its type, whether it is the last, and an error code. One more such header ends the list. */
-const END_OF_OPS = Buffer.from('ffffffff01ffffffff', 'hex');
+const OP_HEADER_BYTES = 9;
 const STAT_BYTES = 68;
 
 /** The encoded size of an op whose path is absolute. */
 export function sizeOf(op: Op, { scheme, id }: Acl): number {
-  const common = 17 + Buffer.byteLength(op.path);
+  const common = OP_HEADER_BYTES + 8 + Buffer.byteLength(op.path);
   if (op.op === 'delete' || op.op === 'check') return common;
   const withData = common + 4 + (op.data?.length ?? 0);
   return op.op === 'set' ? withData : withData + 16 + scheme.length + Buffer.byteLength(id);
 }
 
-export function transactionBytes(ops: Op[], acl: Acl): number {
-  return ops.reduce((sum, op) => sum + sizeOf(op, acl), END_OF_OPS.length);
-}
-
-/** Writes exactly `transactionBytes` from `start` on, and returns that number. */
-export function writeTransaction(ops: Op[], acl: Acl, bytes: Buffer, start: number): number {
-  let at = start;
-  const int = (value: number): void => {
-    at = bytes.writeInt32BE(value, at);
-  };
-  const field = (value: string | Buffer): void => {
-    const length = typeof value === 'string' ? bytes.write(value, at + 4) : value.copy(bytes, at + 4);
-    int(length);
-    at += length;
-  };
-
-  for (const op of ops) {
-    int(OP_TYPES[op.op]);
-    bytes[at++] = 0;
-    int(-1);
-    field(op.path);
-    if (op.op === 'create' || op.op === 'set') field(op.data ?? EMPTY);
-    if (op.op === 'create') {
-      // A list of one ACL, and then the node's mode.
-      int(1);
-      int(ALL_PERMISSIONS);
-      field(acl.scheme);
-      field(acl.id);
-      int((op.ephemeral ? 1 : 0) | (op.sequential ? 2 : 0));
-    } else {
-      int(op.version ?? ANY_VERSION);
-    }
-  }
-  return at - start + END_OF_OPS.copy(bytes, at);
-}
-
 /** The encoded size of a read whose path is absolute. */
 export function sizeOfRead({ path }: Read): number {
-  return 14 + Buffer.byteLength(path);
+  return OP_HEADER_BYTES + 5 + Buffer.byteLength(path);
 }
 
-export function encodeReads(reads: Read[]): Buffer {
-  const bytes = Buffer.alloc(reads.reduce((sum, read) => sum + sizeOfRead(read), END_OF_OPS.length));
-  let at = 0;
-  for (const { of, path } of reads) {
-    // The bytes that are passed over stay 0: it is not the last op, and it sets no watch.
-    at = bytes.writeInt32BE(-1, bytes.writeInt32BE(READ_TYPES[of], at) + 1);
-    at = bytes.writeInt32BE(Buffer.byteLength(path), at);
-    at += bytes.write(path, at) + 1;
+/** The frame of the request with the number `xid`. */
+export function encodeRequest(xid: number, request: ZooKeeperRequest, acl: Acl): Buffer {
+  const writer = new Writer(REQUEST_HEADER_BYTES + roomFor(request, acl));
+  writer.int(xid).int(REQUEST_TYPES[request.type]);
+  switch (request.type) {
+    case 'get':
+    case 'stat':
+    case 'children':
+      return writer.field(request.path).flag(request.watch).frame();
+    case 'multi':
+      for (const op of request.ops) writeOp(writer, op, acl);
+      return writer.endOfOps().frame();
+    case 'multi-read':
+      for (const { of, path } of request.reads) writer.opHeader(READ_TYPES[of]).field(path).flag(false);
+      return writer.endOfOps().frame();
+    case 'unwatch':
+      return writer.field(request.path).int(WATCH_TYPES[request.kind]).frame();
+    case 'sync':
+      return writer.field('/').frame();
+    case 'close':
+      return writer.frame();
   }
-  END_OF_OPS.copy(bytes, at);
-  return bytes;
+}
+
+/** No less than what follows a request's header. */
+function roomFor(request: ZooKeeperRequest, acl: Acl): number {
+  if (request.type === 'multi') return request.ops.reduce((sum, op) => sum + sizeOf(op, acl), OP_HEADER_BYTES);
+  if (request.type === 'multi-read')
+    return request.reads.reduce((sum, read) => sum + sizeOfRead(read), OP_HEADER_BYTES);
+  return 8 + ('path' in request ? Buffer.byteLength(request.path) : 0);
+}
+
+function writeOp(writer: Writer, op: Op, { scheme, id }: Acl): void {
+  writer.opHeader(OP_TYPES[op.op]).field(op.path);
+  if (op.op === 'create' || op.op === 'set') writer.field(op.data ?? EMPTY);
+  if (op.op === 'create') {
+    // A list of one ACL, and then the node's mode.
+    writer.int(1).int(ALL_PERMISSIONS).field(scheme).field(id);
+    writer.int((op.ephemeral ? 1 : 0) | (op.sequential ? 2 : 0));
+  } else {
+    writer.int(op.version ?? ANY_VERSION);
+  }
+}
+
+class Writer {
+  readonly #bytes: Buffer;
+  #at = LENGTH_BYTES;
+
+  constructor(room: number) {
+    this.#bytes = Buffer.allocUnsafe(room);
+  }
+
+  int(value: number): this {
+    this.#at = this.#bytes.writeInt32BE(value, this.#at);
+    return this;
+  }
+
+  flag(value = false): this {
+    this.#bytes[this.#at++] = Number(value);
+    return this;
+  }
+
+  field(value: string | Buffer): this {
+    const start = this.#at + LENGTH_BYTES;
+    const length = typeof value === 'string' ? this.#bytes.write(value, start) : value.length;
+    if (typeof value !== 'string') this.#bytes.set(value, start);
+    this.int(length);
+    this.#at += length;
+    return this;
+  }
+
+  opHeader(type: number): this {
+    return this.int(type).flag(false).int(-1);
+  }
+
+  endOfOps(): this {
+    return this.int(-1).flag(true).int(-1);
+  }
+
+  frame(): Buffer {
+    this.#bytes.writeInt32BE(this.#at - LENGTH_BYTES);
+    return this.#bytes.subarray(0, this.#at);
+  }
 }
 
 /** Reads the reply to a request that the server did not refuse. Throws if it is cut short. */

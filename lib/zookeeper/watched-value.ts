@@ -25,7 +25,7 @@ export class WatchedValue<T> {
     this.#readAt = performance.now();
     this.#watch = watching ? this.#zookeeper.watch(() => this.#changed()) : undefined;
     try {
-      this.#value = await this.#read({ ...deadline, watch: this.#watch });
+      this.#value = await this.#read({ endsAt: deadline.endsAt, signal: deadline.signal, watch: this.#watch });
       return this.#value;
     } catch (error) {
       this.close();

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
-import { expect, test } from 'vitest';
-import { readReply, transactionBytes, writeTransaction } from '../../lib/zookeeper/protocol.ts';
+import { expect, test, vi } from 'vitest';
+import { encodeRequest, readReply, sizeOf } from '../../lib/zookeeper/protocol.ts';
 
 const ACL = { scheme: 'digest', id: 'zoë:hash' };
 
@@ -17,9 +17,13 @@ test('a transaction fills exactly the bytes that were counted for it', () => {
   );
   const property = fc.property(fc.array(op), (ops) => {
     // A byte that was not written differs between the two.
-    const [zeros, ones] = [0, 1].map((filler) => Buffer.alloc(transactionBytes(ops, ACL) + 2, filler));
-    for (const bytes of [zeros, ones]) writeTransaction(ops, ACL, bytes, 1);
-    expect([...zeros.keys()].filter((at) => zeros[at] !== ones[at])).toEqual([0, zeros.length - 1]);
+    const [zeros, ones] = [0, 1].map((filler) => {
+      using _ = vi.spyOn(Buffer, 'allocUnsafe').mockImplementation((size) => Buffer.alloc(size + 1, filler));
+      return encodeRequest(1, { type: 'multi', ops }, ACL);
+    });
+    expect(zeros).toEqual(ones);
+    const empty = encodeRequest(1, { type: 'multi', ops: [] }, ACL);
+    expect(zeros.length).toBe(ops.reduce((sum, op) => sum + sizeOf(op, ACL), empty.length));
   });
   fc.assert(property, { seed: 1 });
 });

@@ -44,12 +44,17 @@ export interface MessageHeader extends TraceContext {
   lost?: true;
 }
 
-export interface StoredMessage {
-  header: MessageHeader;
+export class StoredMessage {
+  readonly header: MessageHeader;
   /** Empty when the body has an object of its own. */
-  body: Buffer;
+  readonly body: Buffer;
   /** What `isIntact` found, once it has looked. */
   intact?: boolean;
+
+  constructor(header: MessageHeader, body: Buffer) {
+    this.header = header;
+    this.body = body;
+  }
 }
 
 /** Messages that are stored together. */
@@ -109,7 +114,7 @@ export function decodeSegmentBlock(id: string, first: number, bytes: Buffer): St
   return header.messages.map((header) => {
     const body = header.object === undefined ? bytes.subarray(start, start + header.size) : NO_BYTES;
     if (header.object === undefined) start += header.size;
-    return { header, body, intact: undefined };
+    return new StoredMessage(header, body);
   });
 }
 
@@ -133,7 +138,7 @@ export function encodeMessage({ header, body }: StoredMessage, more?: object): B
 export function decodeMessage<More = undefined>(bytes: Buffer): [message: StoredMessage, more: More] {
   const start = LENGTH_BYTES + bytes.readUInt32BE(0);
   const [header, more] = JSON.parse(bytes.toString('utf8', LENGTH_BYTES, start));
-  return [{ header, body: bytes.subarray(start), intact: undefined }, more];
+  return [new StoredMessage(header, bytes.subarray(start)), more];
 }
 
 function lengthOf(bytes: Buffer): Buffer {
@@ -161,14 +166,14 @@ export function messageId(stem: string, index: number): string {
 }
 
 export function lostMessage(id: string, at: number): StoredMessage {
-  return { header: { id, at, contentType: 'application/octet-stream', size: 0, lost: true }, body: NO_BYTES };
+  return new StoredMessage({ id, at, contentType: 'application/octet-stream', size: 0, lost: true }, NO_BYTES);
 }
 
 /** A message as it may go into another segment. A body that was cut short must not shift those behind it. */
 export function portable(message: StoredMessage, changes: Partial<MessageHeader>): StoredMessage {
   const { header, body } = message;
   const size = header.object === undefined ? body.length : header.size;
-  return { header: { ...header, ...changes, size }, body };
+  return new StoredMessage({ ...header, ...changes, size }, body);
 }
 
 /** A message that is to join the log again with nothing held against it. */
