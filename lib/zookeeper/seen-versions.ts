@@ -15,7 +15,8 @@ export class SeenVersions {
   note(request: ZooKeeperRequest, reply: ZooKeeperReply): void {
     if (request.type === 'get' || request.type === 'stat') this.#note(request.path, reply.stat ?? reply.znode?.stat);
     if (request.type !== 'multi') return;
-    for (const [index, { path }] of request.ops.entries()) this.#note(path, reply.results?.[index]?.stat);
+    let index = 0;
+    for (const { path } of request.ops) this.#note(path, reply.results?.[index++]?.stat);
   }
 
   /** Whether a server has an older version of one of those nodes. One that is missing may have been deleted since. */
@@ -32,8 +33,8 @@ export class SeenVersions {
   #note(path: string, stat: Stat | undefined): void {
     if (!stat?.version || stat.mzxid < this.#newest) return;
     this.#newest = stat.mzxid;
-    this.#stats.delete(path);
-    this.#stats.set(path, stat);
-    if (this.#stats.size > NODES_KEPT) this.#stats.delete(this.#stats.keys().next().value as string);
+    if (this.#stats.set(path, stat).size <= NODES_KEPT) return;
+    const [oldest] = [...this.#stats].reduce((a, b) => (b[1].mzxid < a[1].mzxid ? b : a));
+    this.#stats.delete(oldest);
   }
 }
