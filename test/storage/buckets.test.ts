@@ -1,5 +1,8 @@
-import { expect, test } from 'vitest';
+import { expect, test, vi } from 'vitest';
+import { sum } from '../../lib/core/sum.ts';
 import { successorOf } from '../../lib/storage/bucket.ts';
+import { OPEN_BUCKET } from '../../lib/storage/log/log.ts';
+import { readEntries } from '../../lib/storage/log/log-index.ts';
 import { testLine, until } from '../harness/line.ts';
 import {
   batchOf,
@@ -10,6 +13,7 @@ import {
   MINUTE,
   numbers,
   oneByOne,
+  override,
   pathsOf,
   plain,
   proxiedQueue,
@@ -136,4 +140,28 @@ test('a lost index or segment fails its own messages, and the reader goes on beh
   expect(await listed(direct.deadLetters(), ({ error }) => error)).toEqual(
     numbers(11).map(() => expect.stringContaining('cannot be read')),
   );
+});
+
+test.for([
+  { producers: 'one producer, which reads no counter for it', rival: [] },
+  { producers: 'two producers', rival: [20, 50] },
+])('some entries say how many messages came before them, with $producers', async ({ rival }) => {
+  override(OPEN_BUCKET, { trustMs: Infinity });
+  const { line, queue, through, travelTo } = await proxiedQueue({ inlineBytes: 4096 });
+  await travelTo(Date.parse('2099-12-31T23:00:00Z'));
+  const other = (await through()).queue('q');
+  await queue.enqueue('repeated', { idempotencyKey: 'key' });
+  const stats = vi.spyOn(line.stores.zookeeper, 'stat');
+  for (let n = 1; n < 100; n++) {
+    const batch = [...batchOf(numbers(1 + (n % 12))), { body: 'repeated', idempotencyKey: 'key' }];
+    await (rival.includes(n) ? other : queue).enqueueBatch(batch);
+  }
+  expect(stats.mock.calls.some(([path]) => path.includes('/open'))).toBe(rival.length > 0);
+
+  const log = (await line.queues.current('q')).partitions[0].log(0);
+  const { bucket, entries: count } = await log.tail({});
+  const entries = await readEntries(log, bucket, 1, count, {});
+  const counts = entries.filter(({ counted }) => counted).map(({ counted }) => counted);
+  expect(counts.length).toBeGreaterThan(0);
+  expect(counts).toEqual(counts.map(([first]) => [first, sum(entries.slice(0, first), ({ count }) => count)]));
 });

@@ -28,7 +28,7 @@ export interface Located {
 
 /** One read-ahead. It goes on from `next` as the log grows, until it has its share of the cache. */
 interface ReadAhead {
-  /** A prefetch from between these offsets is served by it. */
+  /** A prefetch from between these offsets is served by it. They span its first part, so that it is renewed in good time. */
   from: number;
   to: number;
   next: number;
@@ -232,7 +232,7 @@ export class LogReader {
     const fitting = blocks.filter((block) => {
       const before = ahead.bytes;
       ahead.bytes += sizeOf(block);
-      if (ahead.segments === 0 && before <= ahead.share / 4) ahead.to = block.end;
+      if (ahead.segments < PREFETCH_SEGMENTS / 8 && before <= ahead.share / 4) ahead.to = block.end;
       return before < ahead.share;
     });
     // A few blocks from the middle of a segment are not worth a request yet.
@@ -325,15 +325,9 @@ export class LogReader {
     if (known || !entry) return known ?? [];
     const layout = blocksOf(entry)
       .filter((block) => block.start < block.end)
-      .map((block) => {
-        return {
-          ...block,
-          start: start + block.start,
-          end: start + block.end,
-          key: `${entry.segment}@${block.first}`,
-          bucket,
-          entry,
-        };
+      .map(({ start: from, end: to, first, messages, fromByte, toByte }) => {
+        const key = `${entry.segment}@${first}`;
+        return { start: start + from, end: start + to, first, messages, fromByte, toByte, key, bucket, entry };
       });
     if (this.#layouts.size >= 2 * PREFETCH_SEGMENTS) this.#layouts.clear();
     this.#layouts.set(span, layout);

@@ -20,7 +20,7 @@ import type { Entry } from './entry.ts';
 import { Timers } from './timers.ts';
 
 /** A producer that has been quiet for longer looks before it uploads to a bucket that may be sealed. */
-const TRUST_MS = 1000;
+export const OPEN_BUCKET = { trustMs: 1000 };
 
 /** About one entry in so many says how many messages came before it. */
 export const COUNTED_EVERY = 32;
@@ -33,6 +33,16 @@ export interface Tail {
   end: number;
   /** When the last entry was appended. */
   appendedAt: number;
+}
+
+/** What a producer last saw of the open bucket. */
+interface Writable {
+  bucket: string;
+  entries: number;
+  /** It is known only to one that has made all the entries itself, without a pause. */
+  messages?: number;
+  seenAt: number;
+  isCounted?: true;
 }
 
 /** The messages of one partition and priority, in order, with the timers of those that are not due yet. */
@@ -50,7 +60,7 @@ export class Log {
   readonly #zookeeper: ZooKeeper;
   readonly #onSeal: (head: Head) => void;
   #head: Head | undefined;
-  #writable: { bucket: string; entries: number; seenAt: number; isCounted?: true } | undefined;
+  #writable: Writable | undefined;
   #counted: { bucket: string; counted: Entry['counted'] } | undefined;
 
   constructor(queue: QueueMetadata, partition: number, priority: number, onSeal: (head: Head) => void) {
@@ -141,13 +151,14 @@ export class Log {
     return retryOnConflict('open a bucket', deadline, async () => {
       const now = await this.queue.now(deadline);
       let known = this.#writable;
-      if (!known || performance.now() - known.seenAt > TRUST_MS) {
+      if (!known || performance.now() - known.seenAt > OPEN_BUCKET.trustMs) {
         known = { ...(await this.tail(deadline)), seenAt: performance.now() };
         this.#writable = known;
       }
       if (known.entries > 0 && known.entries % COUNTED_EVERY === 0 && !known.isCounted) {
         known.isCounted = true;
-        this.#count(known.bucket, deadline);
+        if (known.messages === undefined) this.#count(known.bucket, deadline);
+        else this.#counted = { bucket: known.bucket, counted: [known.entries, known.messages] };
       }
       if (known.entries < this.queue.settings.bucketEntries && !hourIsOver(known.bucket, now)) return known.bucket;
       await this.seal(known.bucket, deadline);
@@ -168,15 +179,19 @@ export class Log {
       const digit = Math.floor((entry.count - 1) / weight) % 10;
       for (let i = 0; i < digit; i++) ops.push({ op: 'set', path: `${open}/${weight}` });
     }
-    const data = encodeRecord(this.#counted?.bucket === bucket ? { ...entry, counted: this.#counted.counted } : entry);
-    this.#counted = undefined;
-    ops.push({ op: 'create', path: `${this.path}/${bucket}/e-`, data, sequential: true });
+    if (this.#counted?.bucket === bucket) entry.counted = this.#counted.counted;
+    ops.push({ op: 'create', path: `${this.path}/${bucket}/e-`, data: encodeRecord(entry), sequential: true });
     return ops;
   }
 
   /** Notes how full the bucket is after an append. Without the append's result, the next writer reads that again. */
-  appended(bucket: string, open: Stat | undefined): void {
-    this.#writable = open && { bucket, entries: open.version, seenAt: performance.now() };
+  appended(bucket: string, { count, counted }: Entry, open: Stat | undefined): void {
+    if (open && counted) this.#counted = undefined;
+    const known = this.#writable;
+    const follows = known?.bucket === bucket && open?.version === known.entries + 1;
+    const before = open?.version === 1 ? 0 : follows ? known.messages : undefined;
+    const messages = before === undefined ? undefined : before + count;
+    this.#writable = open && { bucket, entries: open.version, messages, seenAt: performance.now() };
   }
 
   /** Tries once to close a bucket and open the next. It fails, harmlessly, if an append or another seal comes first. */

@@ -9,7 +9,7 @@ import { StagedObject } from '../staged-object.ts';
 import { newArrivalId } from '../tables/run.ts';
 import type { Staged } from '../tables/table.ts';
 import { trashOps } from '../trash.ts';
-import { entryFor, isInline, unmasked } from './entry.ts';
+import { type Entry, entryFor, isInline, unmasked } from './entry.ts';
 import type { Log } from './log.ts';
 import { timerRow } from './timers.ts';
 
@@ -66,6 +66,7 @@ export class BucketWriter implements SegmentWriter {
   readonly #log: Log;
   readonly #segment: Segment;
   #bucket = '';
+  #entry: Entry | undefined;
 
   constructor(log: Log, segment: Segment) {
     this.queue = log.queue;
@@ -84,12 +85,12 @@ export class BucketWriter implements SegmentWriter {
   }
 
   async ops(masked: number[]): Promise<Op[]> {
-    const entry = entryFor(this.#segment, masked, this.queue.clock.latest(), this.#settings);
-    return this.#log.append(this.#bucket, entry);
+    this.#entry = entryFor(this.#segment, masked, this.queue.clock.latest(), this.#settings);
+    return this.#log.append(this.#bucket, this.#entry);
   }
 
   tried(open: Stat | undefined): void {
-    this.#log.appended(this.#bucket, open);
+    this.#log.appended(this.#bucket, this.#entry as Entry, open);
   }
 
   get #settings(): Settings {
