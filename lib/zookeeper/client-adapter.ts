@@ -40,6 +40,8 @@ interface AdapterEvents {
 interface Pending {
   xid: number;
   type: ZooKeeperRequest['type'];
+  /** On the clock of `performance.now()`. */
+  sentAt: number;
   resolve(reply: ZooKeeperReply): void;
 }
 
@@ -94,8 +96,9 @@ export class ClientAdapter {
     this.#client = client;
   }
 
-  get awaitsReply(): boolean {
-    return this.#pending.length > 0;
+  /** When the oldest unanswered request was sent, if there is one. */
+  get awaitsReplySince(): number | undefined {
+    return this.#pending[0]?.sentAt;
   }
 
   sendHandshake(): void {
@@ -108,7 +111,7 @@ export class ClientAdapter {
     const xid = credentials.nextXid;
     const frame = encodeRequest(xid, request, this.#acl);
     credentials.nextXid = (xid % MAX_XID) + 1;
-    this.#pending.push({ xid, type: request.type, resolve });
+    this.#pending.push({ xid, type: request.type, sentAt: performance.now(), resolve });
     this.#events.write(frame);
   }
 

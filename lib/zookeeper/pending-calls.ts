@@ -16,6 +16,8 @@ const MIN_CHECK_MS = 2;
 const MAX_CHECK_MS = 500;
 /** A check that is this late shows that the process was blocked or frozen. */
 const STALL_MS = 300;
+/** A server that has kept no request waiting for this long is not why a call is late. */
+const PROMPT_MS = 50;
 
 /** The same wait with its deadline fixed, for a call that has several steps. */
 export function pinned({ endsAt, signal }: Deadline = {}): Deadline & { endsAt: number } {
@@ -194,6 +196,10 @@ export class PendingCalls {
     const current = this.#connector.live();
     if (session && current && session !== current.session) {
       return new BucketlineError('LEASE_LOST', `ZooKeeper session ${session.id} belongs to another connection.`);
+    }
+    if (current && current.connection.lagMs < PROMPT_MS) {
+      const message = `ZooKeeper at ${this.#servers} is connected, but the call's earlier steps had used up its time.`;
+      return new BucketlineError('UNAVAILABLE', `${message} Try again, or raise timeoutMs.`);
     }
     const cause = this.#connector.lastFailure ? ` (${this.#connector.lastFailure})` : '';
     return new BucketlineError(

@@ -143,3 +143,11 @@ test('remove deletes a tree that no one frame could, when raced, repeated or cut
   await zk.remove('/');
   expect(await other.stat('/')).toBeUndefined();
 });
+
+test('a call that is out of time blames ZooKeeper only if that has kept it waiting', async () => {
+  const { zk, proxy } = await proxiedClient({ sessionTimeoutMs: 60_000 });
+  await expect(zk.get('/', within(0))).rejects.toThrow('earlier steps had used up its time');
+  proxy.silence();
+  await expect(zk.get('/', within(2000))).rejects.toThrow('did not answer in time');
+  proxy.up();
+});
