@@ -147,23 +147,34 @@ export class Log {
 
   /** The bucket to append to. One that is full, or whose hour is over, is sealed first. */
   async writableBucket(deadline: Deadline): Promise<string> {
+    const recent = this.#recent();
+    if (recent && this.#hasRoom(recent, this.queue.clock.earliest(), deadline)) return recent.bucket;
     await this.ensure(deadline);
     return retryOnConflict('open a bucket', deadline, async () => {
       const now = await this.queue.now(deadline);
-      let known = this.#writable;
-      if (!known || performance.now() - known.seenAt > OPEN_BUCKET.trustMs) {
-        known = { ...(await this.tail(deadline)), seenAt: performance.now() };
-        this.#writable = known;
-      }
-      if (known.entries > 0 && known.entries % COUNTED_EVERY === 0 && !known.isCounted) {
-        known.isCounted = true;
-        if (known.messages === undefined) this.#count(known.bucket, deadline);
-        else this.#counted = { bucket: known.bucket, counted: [known.entries, known.messages] };
-      }
-      if (known.entries < this.queue.settings.bucketEntries && !hourIsOver(known.bucket, now)) return known.bucket;
+      const known = this.#recent() ?? { ...(await this.tail(deadline)), seenAt: performance.now() };
+      this.#writable = known;
+      if (this.#hasRoom(known, now, deadline)) return known.bucket;
       await this.seal(known.bucket, deadline);
       return undefined;
     });
+  }
+
+  #recent(): Writable | undefined {
+    return this.#writable && performance.now() - this.#writable.seenAt <= OPEN_BUCKET.trustMs
+      ? this.#writable
+      : undefined;
+  }
+
+  /** Whether a bucket takes another entry. If that is one that should have a count, it sees to that. */
+  #hasRoom(known: Writable, now: number, deadline: Deadline): boolean {
+    const { bucket, entries, messages } = known;
+    if (entries >= this.queue.settings.bucketEntries || hourIsOver(bucket, now)) return false;
+    if (entries === 0 || entries % COUNTED_EVERY > 0 || known.isCounted) return true;
+    known.isCounted = true;
+    if (messages === undefined) this.#count(bucket, deadline);
+    else this.#counted = { bucket, counted: [entries, messages] };
+    return true;
   }
 
   /** Has the next writer use a bucket that is open now, and not one that this connection saw a moment ago. */
