@@ -473,11 +473,12 @@ export class PartitionConsumer {
     const checks = lowest === undefined ? usageOps : snapshot.guardsAbove(lowest).concat(usageOps);
     const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries, checks);
     // By then the write is on its way, and there is nothing else to do until it is answered.
+    let hasPrefetched = false;
     const preparing = setImmediate(() => {
+      hasPrefetched = this.#background.wasAlone;
+      if (hasPrefetched) this.#background.prefetch(snapshot, claims);
       for (const task of tasks) task.prepare?.();
     });
-    const { wasAlone } = this.#background;
-    if (wasAlone) this.#background.prefetch(snapshot, claims);
     try {
       written = await writing;
     } finally {
@@ -487,7 +488,7 @@ export class PartitionConsumer {
       if (!written) for (const task of tasks) task.cancel?.();
     }
     this.#watcher.wrote(written);
-    if (written && !wasAlone) this.#background.prefetch(snapshot, claims);
+    if (written && !hasPrefetched) this.#background.prefetch(snapshot, claims);
     return written !== undefined;
   }
 

@@ -108,10 +108,11 @@ export class PartitionWatcher {
     // A claim with no guard is sound only if the logs are read after the ledger that lets its group go on.
     const unguarded = this.#guardRefused;
     const readFirst = unguarded ? await this.#readLedger(false, deadline) : undefined;
-    const { ends, timers, logsVersion, guardsAbove } = await this.#readLogs(watch, deadline);
-
-    // Otherwise the ledger is read last, so that it is as fresh as it can be when it is written.
-    const before = readFirst ?? (await this.#readLedger(toWrite, deadline));
+    // Otherwise either order will do, and the two share a round trip.
+    const [{ ends, timers, logsVersion, guardsAbove }, before] = await Promise.all([
+      this.#readLogs(watch, deadline),
+      readFirst ?? this.#readLedger(toWrite, deadline),
+    ]);
 
     await this.#partition.ledger.parked.follow(before.ledger, deadline);
     await this.#partition.ledger.cancelled.follow(before.ledger, deadline);

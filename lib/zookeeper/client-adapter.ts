@@ -40,8 +40,6 @@ interface AdapterEvents {
 interface Pending {
   xid: number;
   type: ZooKeeperRequest['type'];
-  /** On the clock of `performance.now()`. */
-  sentAt: number;
   resolve(reply: ZooKeeperReply): void;
 }
 
@@ -96,9 +94,8 @@ export class ClientAdapter {
     this.#client = client;
   }
 
-  /** When the oldest unanswered request was sent, if there is one. */
-  get awaitsReplySince(): number | undefined {
-    return this.#pending[0]?.sentAt;
+  get awaitsReply(): boolean {
+    return this.#pending.length > 0;
   }
 
   sendHandshake(): void {
@@ -111,7 +108,7 @@ export class ClientAdapter {
     const xid = credentials.nextXid;
     const frame = encodeRequest(xid, request, this.#acl);
     credentials.nextXid = (xid % MAX_XID) + 1;
-    this.#pending.push({ xid, type: request.type, sentAt: performance.now(), resolve });
+    this.#pending.push({ xid, type: request.type, resolve });
     this.#events.write(frame);
   }
 

@@ -16,8 +16,6 @@ const MIN_CHECK_MS = 2;
 const MAX_CHECK_MS = 500;
 /** A check that is this late shows that the process was blocked or frozen. */
 const STALL_MS = 300;
-/** A server that has kept no request waiting for this long is not why a call is late. */
-const PROMPT_MS = 50;
 
 /** The same wait with its deadline fixed, for a call that has several steps. */
 export function pinned({ endsAt, signal }: Deadline = {}): Deadline & { endsAt: number } {
@@ -76,10 +74,10 @@ export class PendingCalls {
             (error) => this.#remove(call) && reject(error),
           );
         },
-        giveUp: () => this.#remove(call) && (sent ? resolve(undefined) : reject(this.#failure(call))),
+        giveUp: () => this.#remove(call) && (sent ? resolve(undefined) : reject(this.#failure(call, true))),
       };
       const current = this.#connector.live();
-      if (this.#isOver(call) || call.session?.alive() === false) throw this.#failure(call);
+      if (this.#isOver(call) || call.session?.alive() === false) throw this.#failure(call, false);
       this.#add(call);
       if (current) return call.send(current);
       this.#unsent.add(call);
@@ -187,7 +185,7 @@ export class PendingCalls {
     return this.closed || call.signal?.aborted || this.#now() >= this.#endOf(call);
   }
 
-  #failure({ signal, session }: PendingCall): unknown {
+  #failure({ signal, session }: PendingCall, waitedToConnect: boolean): unknown {
     if (signal?.aborted) return signal.reason;
     if (this.closed) {
       return new BucketlineError('UNAVAILABLE', `The connection to ZooKeeper at ${this.#servers} has been closed.`);
@@ -197,9 +195,10 @@ export class PendingCalls {
     if (session && current && session !== current.session) {
       return new BucketlineError('LEASE_LOST', `ZooKeeper session ${session.id} belongs to another connection.`);
     }
-    if (current && current.connection.lagMs < PROMPT_MS) {
-      const message = `ZooKeeper at ${this.#servers} is connected, but the call's earlier steps had used up its time.`;
-      return new BucketlineError('UNAVAILABLE', `${message} Try again, or raise timeoutMs.`);
+    if (current || !(waitedToConnect || this.#connector.lastFailure)) {
+      const advice =
+        "The server may be slow, or the call's other steps may have taken the time. Try again, or raise timeoutMs.";
+      return new BucketlineError('UNAVAILABLE', `A call ran out of time at ZooKeeper ${this.#servers}. ${advice}`);
     }
     const cause = this.#connector.lastFailure ? ` (${this.#connector.lastFailure})` : '';
     return new BucketlineError(

@@ -96,11 +96,6 @@ export class ServerConnection {
     return this.#adapter.zxid;
   }
 
-  /** How long the server has kept the oldest unanswered request waiting. */
-  get lagMs(): number {
-    return Math.max(0, performance.now() - (this.#adapter.awaitsReplySince ?? Infinity));
-  }
-
   /** It may be called only after the handshake was accepted. */
   request(request: ZooKeeperRequest): Promise<ZooKeeperReply> {
     return new Promise((resolve) => {
@@ -165,7 +160,7 @@ export class ServerConnection {
   }
 
   #countSilence(): void {
-    const waiting = this.#adapter.awaitsReplySince !== undefined || !this.#accepted;
+    const waiting = this.#adapter.awaitsReply || !this.#accepted;
     if (waiting && ++this.#silentTicks >= SILENT_TICKS) this.destroy('it did not answer');
   }
 

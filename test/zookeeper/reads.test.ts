@@ -144,10 +144,10 @@ test('remove deletes a tree that no one frame could, when raced, repeated or cut
   expect(await other.stat('/')).toBeUndefined();
 });
 
-test('a call that is out of time blames ZooKeeper only if that has kept it waiting', async () => {
+test('a call that is out of time says that ZooKeeper cannot be reached only if that is so', async () => {
   const { zk, proxy } = await proxiedClient({ sessionTimeoutMs: 60_000 });
-  await expect(zk.get('/', within(0))).rejects.toThrow('earlier steps had used up its time');
-  proxy.silence();
-  await expect(zk.get('/', within(2000))).rejects.toThrow('did not answer in time');
+  for (const each of [zk, client()]) await expect(each.get('/', within(0))).rejects.toThrow('other steps');
+  proxy.down();
+  await expect(zk.get('/', within(1000))).rejects.toThrow('Check that it is running');
   proxy.up();
 });
