@@ -472,8 +472,8 @@ export class PartitionConsumer {
     const lowest = claims.at(-1)?.parts.at(-1)?.priority;
     const checks = lowest === undefined ? usageOps : snapshot.guardsAbove(lowest).concat(usageOps);
     const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries, checks);
-    // By then the write is on its way, and there is nothing else to do until it is answered.
     let hasPrefetched = false;
+    // By then the write is on its way, and there is nothing else to do until it is answered.
     const preparing = setImmediate(() => {
       hasPrefetched = this.#background.wasAlone;
       if (hasPrefetched) this.#background.prefetch(snapshot, claims);

@@ -45,8 +45,7 @@ function hourOf(time: number): string {
 }
 
 export function bucketStart(name: string): number {
-  const field = (start: number, end: number): number => Number(name.slice(start, end));
-  return Date.UTC(field(0, 4), field(5, 7) - 1, field(8, 10), field(11, 13));
+  return Date.parse(`${name.slice(0, 10)}T${name.slice(11, 13)}:00:00Z`);
 }
 
 export function firstBucket(now: number): string {

@@ -15,8 +15,7 @@ export class SeenVersions {
   note(request: ZooKeeperRequest, reply: ZooKeeperReply): void {
     if (request.type === 'get' || request.type === 'stat') this.#note(request.path, reply.stat ?? reply.znode?.stat);
     if (request.type !== 'multi') return;
-    let index = 0;
-    for (const { path } of request.ops) this.#note(path, reply.results?.[index++]?.stat);
+    for (const [index, { path }] of request.ops.entries()) this.#note(path, reply.results?.[index]?.stat);
   }
 
   /** Whether a server has an older version of one of those nodes. One that is missing may have been deleted since. */
