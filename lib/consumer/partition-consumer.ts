@@ -431,10 +431,12 @@ export class PartitionConsumer {
       return { ...report, at: at === 'never' ? undefined : at === 'once-stored' ? clock.latest() : at };
     });
     confirmGroupStarts(change, reports);
-    const search = (messages?: number): Claimed | undefined =>
-      demand && !record.paused
-        ? claim(change, usage ? { ...demand, messages } : demand, view, settings, now)
-        : undefined;
+    const search = (messages?: number): Claimed | undefined => {
+      if (!demand || record.paused) return undefined;
+      // A write has room for only so many failures. If claims did not wait for the rest, their leases would fill the ledger.
+      if (verdicts.length < outcomes.length) return { ...NOTHING_CLAIMED, more: true };
+      return claim(change, usage ? { ...demand, messages } : demand, view, settings, now);
+    };
     const turn = {
       partition: this.partition.index,
       change,
