@@ -125,19 +125,15 @@ export class BackgroundTasks {
   async #load(loads: Load[], ledger: Ledger, ends: number[]): Promise<void> {
     const { queue, copies, ledger: store } = this.#partition;
     const deadline = queue.deadline(this.#session.signal);
-    const load = (load: Load): Promise<unknown> => {
+    const load = async (load: Load): Promise<unknown> => {
       if (load.what === 'retries') return store.parked.loadRetries(load.priority, deadline);
       if (load.what === 'parked') return store.parked.load(ledger, load.groups, deadline);
       if (load.what === 'groups')
         return this.#loadGroups(ledger, load.priority, load.offset, ends[load.priority] ?? 0, deadline);
-      const { priority, first, last } = load.backlog;
-      return copies.load(
-        load.backlog,
-        first,
-        Math.min(last + 1, ledger.copiedTo[priority] ?? 0),
-        load.wanted,
-        deadline,
-      );
+      const { backlog, wanted } = load;
+      const to = Math.min(backlog.last + 1, ledger.copiedTo[backlog.priority] ?? 0);
+      // An earlier load may have brought them while the search's change was being written.
+      return copies.known(backlog, wanted) ?? copies.load(backlog, backlog.first, to, wanted, deadline);
     };
     this.#loading = true;
     await Promise.all(loads.map(load)).catch(this.#listener.loadFailed);

@@ -217,7 +217,12 @@ async function readWindow(
   wanted: number,
   deadline: Deadline,
 ): Promise<Window> {
-  const range = { from: messageKey(backlog, from), to: messageKey(backlog, to), windowBytes: 2 * WINDOW_BYTES.least };
+  const range = {
+    from: messageKey(backlog, from),
+    to: messageKey(backlog, to),
+    ownFrom: messageKey(backlog, 0),
+    windowBytes: 2 * WINDOW_BYTES.least,
+  };
   const window = { from, to, offsets: [] as number[], messages: [] as StoredMessage[], size: MESSAGE_BYTES };
   for (const run of snapshot.runs.filter(({ earliest, latest }) => earliest < to && from <= latest)) {
     for await (const rows of snapshot.rowsOf(run, range, () => deadline)) {

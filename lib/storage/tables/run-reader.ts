@@ -37,6 +37,8 @@ export interface ScanOptions {
   aheadTo?: string;
   /** The rows will not be wanted again, and should not push others out of the cache. */
   once?: boolean;
+  /** Its reader alone wants the rows from this key on, and has no use for a block of them that the scan has left behind. */
+  ownFrom?: string;
   /** Gives what stands in for rows that cannot be read. Their keys are no higher than `lastKey`, where that is known. */
   onLost?(first: number, end: number, lastKey: string | undefined): Iterable<Row[]>;
 }
@@ -126,7 +128,7 @@ export class RunReader {
     lastKey: string | undefined,
     options: ScanOptions,
   ): AsyncIterable<Row[]> {
-    const { from = '', skip = 0, to, aheadTo = to, windowBytes = WINDOW_BYTES } = options;
+    const { from = '', skip = 0, to, aheadTo = to, ownFrom, windowBytes = WINDOW_BYTES } = options;
     if (!block) return yield* options.onLost?.(Math.max(first, skip), end, lastKey) ?? this.#unreadable();
     const { level, rows } = block;
     const stop = to === undefined ? rows.length : firstAtOrAfter(rows, to);
@@ -152,6 +154,8 @@ export class RunReader {
       for (const child of await this.#blocks(window, options.once)) {
         const childFirst = index === 0 ? first : pointerAt(index - 1).rowsEnd;
         yield* this.#scanBlock(child, childFirst, pointerAt(index).rowsEnd, rows[index]?.key, options);
+        const isOwn = level === 1 && ownFrom !== undefined && index < stop && (rows[index - 1]?.key ?? '') >= ownFrom;
+        if (isOwn) this.#cache.delete(this.#cacheKey(pointerAt(index).start));
         index++;
       }
     }
