@@ -126,7 +126,7 @@ export class BackgroundTasks {
     const { queue, copies, ledger: store } = this.#partition;
     const deadline = queue.deadline(this.#session.signal);
     const load = async (load: Load): Promise<unknown> => {
-      if (load.what === 'retries') return store.parked.loadRetries(load.priority, deadline);
+      if (load.what === 'retries') return store.parked.loadRetries(load.priority, load.wanted, deadline);
       if (load.what === 'parked') return store.parked.load(ledger, load.groups, deadline);
       if (load.what === 'groups')
         return this.#loadGroups(ledger, load.priority, load.offset, ends[load.priority] ?? 0, deadline);

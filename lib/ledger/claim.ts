@@ -19,7 +19,7 @@ import {
   STRICT_GROUP,
   soloGroup,
 } from './ledger.ts';
-import { hasRoomToRecall, PARKING, parkedIn, recall, retriesAhead, spendCredit } from './parking.ts';
+import { hasRoomToRecall, PARKING, parkedIn, RETRIES_PER_LOAD, recall, retriesAhead, spendCredit } from './parking.ts';
 import { hasRoomForBatches, issueReceipts, visibleAgain } from './receipts.ts';
 import { dropFinished, pass } from './settle.ts';
 
@@ -50,7 +50,7 @@ export interface LogView {
 export type Load =
   | { what: 'groups'; priority: number; offset: number }
   | { what: 'copies'; backlog: GroupBacklog; wanted: number }
-  | { what: 'retries'; priority: number }
+  | { what: 'retries'; priority: number; wanted: number }
   | { what: 'parked'; groups: string[] };
 
 export interface Claimed {
@@ -179,7 +179,8 @@ class Search {
     }
     spendCredit(change, failed, this.#now);
     const { at, isKnown } = this.#nextRetry(priority);
-    if (!isKnown && at <= this.#now && change.ledger.parked.retrying > 0) this.#want({ what: 'retries', priority });
+    if (!isKnown && at <= this.#now && change.ledger.parked.retrying > 0)
+      this.#want({ what: 'retries', priority, wanted: lease ? RETRIES_PER_LOAD.alone : RETRIES_PER_LOAD.besideNew });
     return recalled;
   }
 
@@ -187,7 +188,7 @@ class Search {
   #nextRetry(priority: number): { at: number; isKnown: boolean } {
     const { groups = [], until = 0 } = this.#view.parked?.retries(priority) ?? {};
     const at = groups.find(([group]) => !this.#change.moved.has(group))?.[1] ?? Infinity;
-    return { at: Math.min(at, until), isKnown: at < until };
+    return { at: Math.min(at, until), isKnown: at <= until };
   }
 
   /** Once the ledger's bound on the next parked retry has passed, moves it on as far as is known. */

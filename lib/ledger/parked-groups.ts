@@ -18,7 +18,7 @@ import {
   type Throttle,
   UNTIL_RESUMED,
 } from './ledger.ts';
-import { topPriority, wakeTime } from './parking.ts';
+import { RETRIES_PER_LOAD, topPriority, wakeTime } from './parking.ts';
 
 export const KIND: TableKind = { shape: 'map', filtered: true, foldAt: 64, mergeAt: 4 };
 /** A parked group has a row with its backlogs, one by the priority and time of its retry, and one by the first offset of each backlog. */
@@ -26,7 +26,6 @@ const [GROUP, BY_TIME, BY_OFFSET] = ['g', 't', 'o'];
 /** A throttle's row has the time when it runs out, and is dropped by the first merge after that. */
 const THROTTLE = 'h';
 const TIME_DIGITS = 14;
-const RETRIES_PER_LOAD = 500;
 const GROUPS_KNOWN = 50_000;
 
 /** What some writes to the table have changed. */
@@ -99,8 +98,8 @@ export class ParkedGroups {
     return found?.[1] ?? undefined;
   }
 
-  /** Learns which groups have the next retries of a priority. */
-  async loadRetries(priority: number, deadline: Deadline): Promise<void> {
+  /** Learns which groups have the next so many retries of a priority. */
+  async loadRetries(priority: number, wanted: number, deadline: Deadline): Promise<void> {
     const known = this.#roomyKnown();
     const prefix = BY_TIME + priority;
     const from = prefix + padded(known.firstRetryAt(priority), TIME_DIGITS);
@@ -110,11 +109,11 @@ export class ParkedGroups {
         const keys: string[] = [];
         for await (const rows of snapshot.rows({ ...withPrefix(prefix), from }, () => deadline)) {
           for (const { key, value } of rows) if (value) keys.push(key.slice(prefix.length));
-          if (keys.length > RETRIES_PER_LOAD) break;
+          if (keys.length > wanted) break;
         }
-        const groups = keys.slice(0, RETRIES_PER_LOAD).map((key) => key.slice(TIME_DIGITS));
+        const groups = keys.slice(0, wanted).map((key) => key.slice(TIME_DIGITS));
         await this.#learn(known, snapshot, groups, deadline);
-        known.foundRetries(priority, groups, Number(keys[RETRIES_PER_LOAD]?.slice(0, TIME_DIGITS) ?? Infinity));
+        known.foundRetries(priority, groups, Number(keys[wanted]?.slice(0, TIME_DIGITS) ?? Infinity));
       });
     } finally {
       known.loads--;
@@ -288,7 +287,7 @@ class Known implements ParkedView {
       this.#noteRetry(group);
     }
     for (const [priority, { times }] of this.#retries)
-      if (this.loads === 0 && times.size > 4 * RETRIES_PER_LOAD) this.#retries.delete(priority);
+      if (this.loads === 0 && times.size > 4 * RETRIES_PER_LOAD.alone) this.#retries.delete(priority);
   }
 
   foundRetries(priority: number, groups: string[], until: number): void {

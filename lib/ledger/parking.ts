@@ -32,6 +32,9 @@ export const PARKING = {
   claimsPerRetry: 16,
 };
 
+/** Each retry that is loaded costs a block of the table, and few of them start while new messages wait. */
+export const RETRIES_PER_LOAD = { alone: 500, besideNew: 64 };
+
 /** The priority at which a group runs next. Its other backlogs wait behind that. */
 export function topPriority(backlogs: GroupBacklog[]): number {
   return backlogs.reduce((top, { priority }) => Math.max(top, priority), 0);

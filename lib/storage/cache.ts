@@ -1,4 +1,6 @@
 import { LRUCache } from 'lru-cache';
+import { unlessAborted } from '../core/abort.ts';
+import type { Deadline } from '../core/deadline.ts';
 import { MINUTE_MS } from '../core/limits.ts';
 
 const CACHE_BYTES = 64 * 1024 * 1024;
@@ -20,6 +22,7 @@ export class Cache {
   });
   /** When each reader last read ahead, least recent first. */
   readonly #readers = new Map<string, number>();
+  readonly #fetching = new Map<string, { bytes: Promise<Buffer | undefined>; endsAt: number }>();
 
   get(key: string): Cached | undefined {
     return this.#items.get(key);
@@ -43,6 +46,16 @@ export class Cache {
 
   clear(): void {
     this.#items.clear();
+  }
+
+  /** Lets callers that want the same bytes at once share a request. Each keeps its own deadline, and asks again if that one fails. */
+  fetch(key: string, deadline: Deadline, request: () => Promise<Buffer | undefined>): Promise<Buffer | undefined> {
+    const { endsAt = Infinity, signal } = deadline;
+    const other = this.#fetching.get(key);
+    if (other && other.endsAt <= endsAt) return unlessAborted(signal, other.bytes).catch(request);
+    const bytes = request().finally(() => this.#fetching.delete(key));
+    this.#fetching.set(key, { bytes, endsAt });
+    return bytes;
   }
 
   /** How far a reader may read ahead, so that many readers do not evict what each other has not used yet. */

@@ -102,8 +102,10 @@ export class TableSnapshot implements TableState {
     const key = runKey(this.#queue, this.#table.name, run.id);
     let inline: Promise<{ data: Buffer } | undefined> | undefined;
     return new RunReader(run, key, cache, async (start, end) => {
-      if (!run.inline) return s3.get(key, deadlines(), start > 0 || end < run.bytes ? { start, end } : undefined);
-      inline ??= zookeeper.get(`${this.#table.journal}/${run.name}`, deadlines());
+      const deadline = deadlines();
+      const range = start > 0 || end < run.bytes ? { start, end } : undefined;
+      if (!run.inline) return cache.fetch(`${run.id}@${start}-${end}`, deadline, () => s3.get(key, deadline, range));
+      inline ??= zookeeper.get(`${this.#table.journal}/${run.name}`, deadline);
       return (await inline)?.data.subarray(start, end);
     });
   }
