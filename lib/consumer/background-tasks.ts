@@ -1,7 +1,8 @@
 import type { Deadline } from '../core/deadline.ts';
 import type { Load } from '../ledger/claim.ts';
 import type { Claim } from '../ledger/claim-builder.ts';
-import { copyBefore, isWorthCopying, type Lag, lagOf } from '../ledger/copying.ts';
+import { copyBefore } from '../ledger/copying.ts';
+import { isWorthCopying, type Lag, lagOf } from '../ledger/lag.ts';
 import { backlogName, type Change, frontierOf, type Ledger } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { LogReader } from '../storage/log/log-reader.ts';
@@ -114,9 +115,9 @@ export class BackgroundTasks {
     let needed = lag && lag.to > frontier - lag.window ? lag.from : frontier;
     const parked = ledger.parked.logs[priority];
     if (!lag && parked) needed = parked.first;
-    for (const { priority: own, first, last, failed } of ledger.backlogs) {
-      if (own === priority && !(failed && (lag || first === last) && first < frontier - GROUPS_AHEAD))
-        needed = Math.min(needed, first);
+    for (const { priority: own, first, last, failed, state } of ledger.backlogs) {
+      const isLeft = failed && (lag || first === last || state === 'blocked') && first < frontier - GROUPS_AHEAD;
+      if (own === priority && !isLeft) needed = Math.min(needed, first);
     }
     this.#partition.reader(priority).freeBefore(Math.max(needed, ledger.copiedTo[priority] ?? 0));
   }

@@ -48,7 +48,7 @@ export interface Stored extends Standing {
   more: boolean;
   /** The search has to wait for messages' groups to be fetched. */
   loading: boolean;
-  /** How much longer it holds claims back, for an operator's call or for the suspects of other partitions. */
+  /** How much longer it holds claims back, for an operator's call, the suspects of other partitions or the horizon. */
   suspendedMs: number;
   wrote: boolean;
   /** Some outcomes did not fit in the write. */

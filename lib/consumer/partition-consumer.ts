@@ -80,7 +80,7 @@ export interface SharedParts {
 
 /** Every write carries the exhausted messages that have not been retired yet, so claims wait while there are this many. */
 const EXHAUSTED_AT_ONCE = 500;
-const NOTHING_CLAIMED: Claimed = { claims: [], loads: [], more: false, limited: false };
+const NOTHING_CLAIMED: Claimed = { claims: [], loads: [], more: false, limited: false, paced: false };
 
 /** The loop of one consumer in one partition. Each turn stores its outcomes and its next claims in one write. */
 export class PartitionConsumer {
@@ -110,6 +110,8 @@ export class PartitionConsumer {
   /** Isolated suspects wait until then, so that the other suspects of every partition start first. */
   #isolatedFrom = 0;
   #turnStartedAt = 0;
+  /** When it last applied the ledger's rules, in ZooKeeper's time. */
+  #appliedAt = 0;
   /** What `searchedAt` becomes if this turn leaves nothing to claim. */
   #searchingSince = 0;
   #phase: 'running' | 'closing' | 'over' = 'running';
@@ -280,7 +282,7 @@ export class PartitionConsumer {
       suspendedMs > 0 || room === 0 || heldUntil > snapshot.now ? undefined : this.#demand(room, isolatedWaitMs > 0),
     );
 
-    const { claims, loads, more, limited } = claimed;
+    const { claims, loads, more, limited, paced } = claimed;
     const standsIn = claims.length > 0 && this.#standsIn(snapshot);
     const tasks = this.#reserve(claims);
     if (!admitted?.ops.length) usage?.[Symbol.dispose]();
@@ -321,6 +323,7 @@ export class PartitionConsumer {
     const mayChange =
       change.ledger.backlogs.some(({ lease }) => lease && !lease.pulled) ||
       suspendedMs > 0 ||
+      paced ||
       !movesTimers ||
       !!admitted?.yieldMs;
     this.quietUntil =
@@ -334,7 +337,7 @@ export class PartitionConsumer {
       claimedIsolated: claims.some(({ suspects }) => suspects && suspects.limit < Infinity),
       more,
       loading: loads.length > 0,
-      suspendedMs: Math.max(suspendedMs, isolatedWaitMs, admitted?.yieldMs ?? 0),
+      suspendedMs: Math.max(suspendedMs, isolatedWaitMs, admitted?.yieldMs ?? 0, paced ? TIMING.paceMs : 0),
       wrote: change.changed,
       outcomesLeft: this.#unwritten > 0,
       dueInMs: nextAt - snapshot.now,
@@ -409,7 +412,7 @@ export class PartitionConsumer {
 
   /** Settles this consumer's outcomes, ends the leases of those that are gone, and meets the demand. */
   #applyRules(
-    { before, gone, ends, timers, logsVersion, now }: PartitionSnapshot,
+    { before, gone, ends, timers, logsVersion, now, others }: PartitionSnapshot,
     usage: UsageSnapshot | undefined,
     outcomes: Outcome[],
     lost: LostLease[],
@@ -422,7 +425,11 @@ export class PartitionConsumer {
     const since = this.#held && this.#held.logsVersion === logsVersion ? this.#held.since : now;
     const lowest = lowestStartable(timers, since);
     this.#held = lowest > 0 ? { since, logsVersion } : undefined;
-    const view = this.partition.view(before.ledger, ends, lowest);
+    // The workers of a partition share the frontier's pace. A request for leases cannot wait for it.
+    const elapsedMs = Math.min(now - this.#appliedAt, 2 * TIMING.paceMs) / (others + 1);
+    const isWorker = this.#options.session.workerId !== undefined;
+    const view = this.partition.view(before.ledger, ends, lowest, isWorker ? elapsedMs : Infinity);
+    this.#appliedAt = now;
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);
     returnLostLeases(change, lost);

@@ -10,6 +10,8 @@ export const TIMING = {
   busyMs: 50,
   /** A consumer far down the idle list watches only its neighbours, and reads again this often in case it missed one. */
   standbyRereadMs: 90_000,
+  /** A search that has stopped at the horizon goes on after this. */
+  paceMs: 25,
 
   // Sharing a ledger
 

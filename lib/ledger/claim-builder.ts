@@ -75,6 +75,8 @@ export class ClaimBuilder {
   readonly claims: Claim[] = [];
   /** When the messages have to start by, if a rate limit counts them. */
   readonly startBy: number;
+  /** How many messages it has leased. */
+  leased = 0;
   readonly #ledger: Ledger;
   readonly #demand: Demand;
   readonly #policy: Policy;
@@ -83,14 +85,12 @@ export class ClaimBuilder {
   readonly #growing = new Map<GroupBacklog, { batch: Batch; part: Part }>();
   #filling: Batch | undefined;
   #suspects: Suspects | undefined;
-  #messagesLeft: number;
 
   constructor(ledger: Ledger, demand: Demand, policy: Policy, now: number) {
     this.#ledger = ledger;
     this.#demand = demand;
     this.#policy = policy;
     this.#suspects = demand.suspects;
-    this.#messagesLeft = demand.messages ?? Infinity;
     this.startBy = now + START_WITHIN_MS;
     this.#now = now;
   }
@@ -102,6 +102,10 @@ export class ClaimBuilder {
 
   get isLimited(): boolean {
     return this.#messagesLeft === 0 && this.#slotRoom > 0;
+  }
+
+  get #messagesLeft(): number {
+    return (this.#demand.messages ?? Infinity) - this.leased;
   }
 
   get #slotRoom(): number {
@@ -149,7 +153,7 @@ export class ClaimBuilder {
     };
     batch.claim.parts.push(part);
     batch.room -= offsets.length;
-    this.#messagesLeft -= offsets.length;
+    this.leased += offsets.length;
     if (backlog.suspects > 0) {
       const suspects = { count: offsets.length, limit: limitOf(backlog) };
       batch.claim.suspects = together(batch.claim.suspects, suspects);
@@ -165,7 +169,7 @@ export class ClaimBuilder {
     if (!growing?.batch.room || !backlog.lease) return false;
     growing.part.offsets.push(offset);
     growing.batch.room--;
-    this.#messagesLeft--;
+    this.leased++;
     backlog.lease.count++;
     backlog.lease.last = offset;
     return true;

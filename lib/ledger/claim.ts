@@ -31,6 +31,8 @@ export interface LogView {
   ends: number[];
   /** Nothing below this priority may start, because it has due messages that have not joined its log yet. */
   lowest?: number;
+  /** Where the frontier stops this time, unless it keeps finding messages to lease. */
+  horizon?(priority: number): number;
   /** The keys of the paused groups. */
   paused?: ReadonlySet<string>;
   /** Asked only where groups matter. `null` if the group can no longer be learnt, `undefined` if it is not loaded. */
@@ -60,12 +62,14 @@ export interface Claimed {
   more: boolean;
   /** It stopped for the demand's `messages`, with slots to spare. */
   limited: boolean;
+  /** It stopped at the horizon, and can go further in a moment. */
+  paced: boolean;
 }
 
 /** How many messages one change may look at, and how many places it may ask to have loaded. */
 const SCAN_PER_CHANGE = 200_000;
 const LOADS_PER_CHANGE = 32;
-/** How far beyond the first message that may run a receive looks for more of the same groups. */
+/** How far beyond a message that may run a search looks for more: past the horizon, or in a receive for the same groups. */
 const LOOK_AHEAD = 100;
 
 /** Leases what may run now: highest priority first, and within one the backlog that reaches furthest back. */
@@ -128,7 +132,7 @@ class Search {
     const { backlogs } = change.ledger;
     this.#change = change;
     this.#builder = new ClaimBuilder(change.ledger, demand, policy, now);
-    this.result = { claims: this.#builder.claims, loads: [], more: false, limited: false };
+    this.result = { claims: this.#builder.claims, loads: [], more: false, limited: false, paced: false };
     this.#view = view;
     this.#ordering = ordering;
     this.#now = now;
@@ -235,19 +239,24 @@ class Search {
     }
   }
 
-  /** Moves the frontier past new messages. Gives false if it stopped for want of room or of a group that is not loaded. */
+  /** Moves the frontier past new messages. Gives false if it stopped for want of room or of a group that is not loaded, or at the horizon. */
   atFrontier(priority: number): boolean {
     const { ledger } = this.#change;
     const end = this.#view.ends[priority] ?? 0;
+    let horizon = end > 0 ? (this.#view.horizon?.(priority) ?? Infinity) : Infinity;
     for (let offset = frontierOf(ledger, priority); offset < end; offset++) {
       if (passCancelled(this.#change, priority, this.#view.cancelled)) continue;
       if (this.#builder.room === 0) {
         this.result.more ||= this.#ordering !== 'strict';
         return false;
       }
+      this.result.paced = offset >= horizon;
+      if (this.result.paced) return false;
+      const { leased } = this.#builder;
       const group = this.#groupAt(priority, offset);
       if (group === undefined || (group !== null && !this.#mayMeet(group, priority, offset))) return false;
       if (!this.#admit(group ?? soloGroup(priority, offset), priority, offset)) return true;
+      if (this.#builder.leased > leased) horizon = Math.max(horizon, offset + LOOK_AHEAD);
       ledger.frontiers[priority] = offset + 1;
       this.#change.changed = true;
     }

@@ -1,64 +1,12 @@
-import type { Settings } from '../core/settings.ts';
 import { whileLocked } from '../storage/exclusive-job.ts';
-import { type Located, type LogReader, MESSAGE_BYTES } from '../storage/log/log-reader.ts';
+import { type Located, MESSAGE_BYTES } from '../storage/log/log-reader.ts';
 import { isIntact } from '../storage/messages/segment.ts';
 import type { Row } from '../storage/tables/run.ts';
 import { copyRows } from './copies.ts';
-import { frontierOf, isSolo, type Ledger } from './ledger.ts';
+import { COPYING, hasScatteredBacklogs } from './lag.ts';
+import type { Ledger } from './ledger.ts';
 import { backlogKeysOf, groupKeyOf, LogProgress } from './log-progress.ts';
 import type { Partition } from './partition.ts';
-
-export const COPYING = {
-  /** Groups that are this far behind the frontier are copied. It is well within the cache, which so serves the copy. */
-  lagBytes: 12 * 1024 * 1024,
-  /** One run is sorted in memory. */
-  runBytes: 16 * 1024 * 1024,
-  messagesPerLookUp: 2000,
-  messagesPerRun: 200_000,
-};
-
-/** The part of a log through which several groups would each have to search. */
-export interface Lag {
-  from: number;
-  to: number;
-  /** How many messages make up `COPYING.lagBytes`. */
-  window: number;
-}
-
-/** A lag is copied only once it spans `COPYING.lagBytes` of the log. */
-export function isWorthCopying({ from, to, window }: Lag): boolean {
-  return to - from >= window;
-}
-
-/** Whether some backlogs may have to search for their messages among those of other groups. */
-export function hasScatteredBacklogs({ backlogs, parked }: Ledger, { ordering }: Settings): boolean {
-  if (ordering !== 'none') return ordering === 'group';
-  return parked.held > 0 || backlogs.some((backlog) => !isSolo(backlog));
-}
-
-/** The offsets that groups far behind the frontier still need from the log, if there are several such groups. */
-export function lagOf(ledger: Ledger, reader: LogReader): Lag | undefined {
-  const { priority, queue } = reader.log;
-  const frontier = frontierOf(ledger, priority);
-  const entry = hasScatteredBacklogs(ledger, queue.settings) ? reader.index.known(frontier - 1)?.entry : undefined;
-  // A segment of one group is read by that group alone.
-  if (!entry || entry.groups?.length === 1) return undefined;
-  const window = Math.ceil(COPYING.lagBytes / (entry.bytes / entry.count + MESSAGE_BYTES));
-  const copiedTo = ledger.copiedTo[priority] ?? 0;
-  const isBehind = ({ first, last }: { first: number; last: number }): boolean =>
-    first < frontier - window && last >= copiedTo;
-  const behind: { first: number; last: number }[] = ledger.backlogs.filter(
-    (backlog) => backlog.priority === priority && isBehind(backlog),
-  );
-  const parked = ledger.parked.logs[priority];
-  if (parked && isBehind(parked)) behind.push(parked);
-  else if (behind.length < 2) return undefined;
-  const from = Math.max(
-    copiedTo,
-    behind.reduce((lowest, { first }) => Math.min(lowest, first), Infinity),
-  );
-  return { from, to: behind.reduce((highest, { last }) => Math.max(highest, last + 1), 0), window };
-}
 
 /**
  * Copies the unfinished messages of a log that come before an offset, and gives whether it did. It stops at a message that

@@ -6,6 +6,7 @@ import type { Table } from '../storage/tables/table.ts';
 import type { LogView } from './claim.ts';
 import type { Part } from './claim-builder.ts';
 import { Copies } from './copies.ts';
+import { horizonOf } from './lag.ts';
 import type { GroupBacklog, Ledger } from './ledger.ts';
 import { PulledLeases } from './pulled-leases.ts';
 import type { LostLease } from './settle.ts';
@@ -34,12 +35,13 @@ export class Partition extends PartitionLogs {
   }
 
   /** What this connection has in memory, for the ledger's rules to search. */
-  view({ parked }: Ledger, ends: number[], lowest: number): LogView {
+  view(ledger: Ledger, ends: number[], lowest: number, elapsedMs: number): LogView {
     return {
       ends,
       lowest,
+      horizon: (priority) => horizonOf(ledger, this.reader(priority), elapsedMs),
       paused: this.queue.pausedKeys,
-      parked: this.ledger.parked.view(parked),
+      parked: this.ledger.parked.view(ledger.parked),
       cancelled: this.ledger.cancelled.has,
       groupAt: (priority, offset) => this.reader(priority).groupAt(offset),
       lastOfOthers: (priority, offset, group) => this.reader(priority).lastOfOthers(offset, group),

@@ -1,4 +1,5 @@
-import { copyBefore, hasScatteredBacklogs, isWorthCopying, lagOf } from '../ledger/copying.ts';
+import { copyBefore } from '../ledger/copying.ts';
+import { hasScatteredBacklogs, isWorthCopying, lagOf } from '../ledger/lag.ts';
 import { frontierOf } from '../ledger/ledger.ts';
 import { reconsiderParked } from '../ledger/reconsider.ts';
 import { moveDue } from '../storage/log/timer-moves.ts';

@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { PermanentError, RateLimited } from '../../lib/index.ts';
-import { COPYING, copyBefore } from '../../lib/ledger/copying.ts';
+import { copyBefore } from '../../lib/ledger/copying.ts';
 import { THROTTLES } from '../../lib/ledger/group-limits.ts';
+import { COPYING } from '../../lib/ledger/lag.ts';
 import { PARKING } from '../../lib/ledger/parking.ts';
 import { partitionOf } from '../../lib/storage/layout.ts';
 import { until } from '../harness/line.ts';

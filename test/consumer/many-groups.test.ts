@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { expect, test } from 'vitest';
+import { expect, test, vi } from 'vitest';
 import { PermanentError, RateLimited, RetryAfter } from '../../lib/index.ts';
-import { COPYING } from '../../lib/ledger/copying.ts';
+import { COPYING } from '../../lib/ledger/lag.ts';
 import { PARKING } from '../../lib/ledger/parking.ts';
 import { until } from '../harness/line.ts';
 import { numbers, override } from '../harness/queue.ts';
@@ -190,6 +190,66 @@ test('groups that catch up one after another read their own messages, not the wh
   for await (const { objects } of payloads.list(`${stored.prefix}runs/`)) {
     expect(objects).toEqual([]);
   }
+});
+
+test('groups that keep up with the search for another are not copied', async () => {
+  override(COPYING, { lagBytes: 500_000, leadMs: HOUR_MS });
+  const { queue, payloads, stored } = await testQueue({ ordering: 'group' });
+  const groups = numbers(20);
+  await queue.enqueueBatch(interleaved(groups, 100, { size: 1000 }));
+  const { seen, record } = recorder();
+  await queue.drain(record, { concurrency: 30 });
+  expect(groups.map((group) => seen.get(group))).toEqual(groups.map(() => numbers(100)));
+  expect(await payloads.listAll(`${stored.prefix}runs/`)).toEqual([]);
+});
+
+test('a group far down the log starts while those before it stand still', async () => {
+  override(COPYING, { lagBytes: 500_000 });
+  const { queue } = await testQueue({ ordering: 'group' });
+  await queue.enqueueBatch([...interleaved(numbers(5), 400, { size: 1000 }), { group: 'last', body: 'x' }]);
+  let hasStarted = false;
+  const handler = async ({ group }) => {
+    hasStarted ||= group === 'last';
+    await until(() => hasStarted);
+  };
+  expect(await queue.drain(handler, { concurrency: 6 })).toMatchObject({ completed: 2001, failed: 0 });
+});
+
+test('groups that catch up together share the index of their copies, and free what they have read', async () => {
+  override(COPYING, { lagBytes: 500_000 });
+  const { queue, line, payloads } = await testQueue({ ordering: 'group', maxAttempts: 1 });
+  await queue.enqueueBatch(interleaved(numbers(12), 100, { size: 1000 }));
+  await queue.drain(() => Promise.reject(new Error('Down')), { concurrency: 13 });
+  await line.sweep();
+  await queue.retry();
+
+  const { cache } = line.stores;
+  cache.clear();
+  const get = vi.spyOn(payloads, 'get');
+  let cached = 0;
+  const handler = () => {
+    cached = [...cache.keys()].reduce((bytes, key) => bytes + cache.get(key).size, 0);
+  };
+  expect(await queue.drain(handler, { concurrency: 12 })).toMatchObject({ completed: 1200 });
+  const requests = get.mock.calls.map(([key, , range]) => `${key} ${range?.start}`);
+  expect(requests.length - new Set(requests).size).toBeLessThan(6);
+  expect(cached).toBeLessThan(1200 * 1000);
+});
+
+test('a worker whose handlers fail faster than it can store their errors holds no more leases for that', async () => {
+  const { queue } = await testQueue({ ordering: 'none', retryDelayMs: HOUR_MS, maxRetryDelayMs: HOUR_MS });
+  await queue.enqueueBatch(numbers(1000).map((body) => ({ body })));
+  let [held, most, failed] = [0, 0, 0];
+  const handler = () => {
+    most = Math.max(most, ++held);
+    throw new Error('x'.repeat(1000));
+  };
+  queue.consume(handler, { concurrency: 100 }).on('failed', () => {
+    held--;
+    failed++;
+  });
+  await until(() => failed === 1000);
+  expect(most).toBeLessThanOrEqual(200);
 });
 
 test('the copies of finished messages go after retainMs, though another group is still blocked', async () => {

@@ -6,7 +6,7 @@ import { silent } from '../../lib/core/logger.ts';
 import { FORMAT } from '../../lib/core/record.ts';
 import { createToken } from '../../lib/http/pipeline/tokens.ts';
 import { listen } from '../../lib/http/server.ts';
-import { COPYING } from '../../lib/ledger/copying.ts';
+import { COPYING } from '../../lib/ledger/lag.ts';
 import { PARKING } from '../../lib/ledger/parking.ts';
 import { RECENT_KEYS } from '../../lib/storage/messages/idempotency-keys.ts';
 import { TABLE_KINDS } from '../faults/table-kinds.ts';

@@ -1,5 +1,5 @@
-import { COPYING } from '../../../lib/ledger/copying.ts';
 import { THROTTLES } from '../../../lib/ledger/group-limits.ts';
+import { COPYING } from '../../../lib/ledger/lag.ts';
 import { PARKING } from '../../../lib/ledger/parking.ts';
 import { LedgerStore } from '../../../lib/ledger/store.ts';
 import { Pacing } from '../../../lib/producer/pacing.ts';
