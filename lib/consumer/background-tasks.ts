@@ -59,6 +59,15 @@ export class BackgroundTasks {
     return this.#wasAlone;
   }
 
+  /** Asks for the entry of the first claim. ZooKeeper answers in order, so after the claim's write that would wait for a sync. */
+  locate({ before }: PartitionSnapshot, claims: Claim[]): void {
+    const { priority = 0, offsets: [offset = -1] = [] } = claims[0]?.parts[0] ?? {};
+    const { index } = this.#partition.reader(priority);
+    if (offset < (before.ledger.copiedTo[priority] ?? 0) || index.known(offset)) return;
+    // A failure is left for the fetch of the message to meet again.
+    index.find(offset, this.#partition.queue.deadline()).catch(() => {});
+  }
+
   /** Fetches what lies beyond some claims. Only a lone worker does, since elsewhere most of it will go to others. */
   prefetch({ others, ends, before }: PartitionSnapshot, claims: Claim[]): void {
     const last = others === 0 && this.#session.workerId !== undefined ? claims.at(-1)?.parts.at(-1) : undefined;

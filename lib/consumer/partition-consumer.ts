@@ -480,6 +480,7 @@ export class PartitionConsumer {
     // Claims come highest priority first.
     const lowest = claims.at(-1)?.parts.at(-1)?.priority;
     const checks = lowest === undefined ? usageOps : snapshot.guardsAbove(lowest).concat(usageOps);
+    this.#background.locate(snapshot, claims);
     const writing = writeAsConsumer(this.partition, session, snapshot.before, change, expiries, checks);
     let hasPrefetched = false;
     // By then the write is on its way, and there is nothing else to do until it is answered.

@@ -6,6 +6,7 @@ import { MINUTE_MS } from '../core/limits.ts';
 const CACHE_BYTES = 64 * 1024 * 1024;
 /** The most that one reader fetches ahead of its need. All readers together take at most half of the cache. */
 const READ_AHEAD_BYTES = 8 * 1024 * 1024;
+const WRITTEN_BYTES = 4 * 1024 * 1024;
 
 export interface Cached {
   /** Roughly the memory that it holds. */
@@ -19,6 +20,10 @@ export class Cache {
     maxSize: CACHE_BYTES,
     sizeCalculation: ({ size }) => size,
     dispose: (cached) => cached.onEvict?.(),
+  });
+  readonly #written = new LRUCache<string, Buffer>({
+    maxSize: WRITTEN_BYTES,
+    sizeCalculation: ({ buffer }) => buffer.byteLength,
   });
   /** When each reader last read ahead, least recent first. */
   readonly #readers = new Map<string, number>();
@@ -46,6 +51,16 @@ export class Cache {
 
   clear(): void {
     this.#items.clear();
+    this.#written.clear();
+  }
+
+  /** Keeps a segment that has just been stored, if its log's reader is at work here, and would fetch it at once. */
+  wrote(reader: string, segment: string, bytes: Buffer): void {
+    if (performance.now() - (this.#readers.get(reader) ?? -Infinity) < MINUTE_MS) this.#written.set(segment, bytes);
+  }
+
+  written(segment: string): Buffer | undefined {
+    return this.#written.peek(segment);
   }
 
   /** Lets callers that want the same bytes at once share a request. Each keeps its own deadline, and asks again if that one fails. */

@@ -73,7 +73,7 @@ export class LogReader {
   readonly index: LogIndex;
   readonly log: Log;
 
-  readonly #loading = new Map<string, Promise<CachedBlock>>();
+  readonly #loading = new Map<string, Promise<CachedBlock[]>>();
   /** For each of its cached blocks that `freeBefore` may free, the offset at which it ends. */
   readonly #freeable = new Map<string, number>();
   /** The blocks of the entries that were last asked about. */
@@ -117,7 +117,7 @@ export class LogReader {
   async loadGroup(offset: number, deadline: Deadline): Promise<string | null | undefined> {
     const span = await this.index.find(offset, deadline);
     if (!span.entry) this.#gap = span;
-    else if (!span.entry.groups) await this.#load(span, offset, offset, deadline)[0];
+    else if (!span.entry.groups) await this.#load(span, offset, offset, deadline);
     return this.groupAt(offset);
   }
 
@@ -141,7 +141,7 @@ export class LogReader {
       bySpan.at(-1)?.offsets.push(offset);
     }
     const reads = bySpan.map(async ({ span, offsets }) => {
-      const blocks = await Promise.all(this.#load(span, offsets[0] as number, offsets.at(-1) as number, deadline));
+      const blocks = await this.#load(span, offsets[0] as number, offsets.at(-1) as number, deadline);
       return offsets.map((offset) => {
         const found = blocks.find(({ block }) => offset < block.end);
         return found?.messages[offset - found.block.start] ?? this.#lost(span, offset);
@@ -238,23 +238,22 @@ export class LogReader {
     // A few blocks from the middle of a segment are not worth a request yet.
     const missing = fitting.filter((block) => !this.#has(block));
     const isWorthIt = fitting.length === blocks.length || 2 * sum(missing, sizeOf) >= ahead.share;
-    if (isWorthIt && !span.entry?.inline) this.#fetch(missing, this.log.queue.deadline());
+    if (isWorthIt) this.#fetch(missing, this.log.queue.deadline());
     ahead.segments++;
     ahead.next = span.end;
   }
 
   /** Gives the blocks that hold some offsets of one entry. A reader that goes forward gets the following ones fetched too. */
-  #load(span: Span, first: number, last: number, deadline: Deadline): Promise<CachedBlock>[] {
-    const { cache } = this.log.queue.stores;
+  async #load(span: Span, first: number, last: number, deadline: Deadline): Promise<CachedBlock[]> {
     const layout = this.#layoutOf(span);
     const wanted = layout.filter(({ start, end }) => first < end && start <= last);
-    const held = wanted.map(({ key }) => cache.get(key) as CachedBlock | undefined);
-    const missing = wanted.filter((block) => !this.#has(block));
+    const held = wanted.map((block) => this.#held(block));
+    const missing = wanted.filter(({ key }, index) => !held[index] && !this.#loading.has(key));
     const [head] = missing;
     const previous = head && layout[layout.indexOf(head) - 1];
     const following = layout.filter(({ start }) => start > last);
     if (head && following.length > 0 && (head.start >= this.#fetchedTo || !previous || this.#has(previous))) {
-      let room = cache.shareOf(this.log.path) / 2;
+      let room = this.log.queue.stores.cache.shareOf(this.log.path) / 2;
       for (const block of following) {
         room -= sizeOf(block);
         if (room < 0 || this.#has(block)) break;
@@ -262,7 +261,10 @@ export class LogReader {
       }
     }
     this.#fetch(missing, deadline);
-    return wanted.map(async ({ key }, index) => held[index] ?? (this.#loading.get(key) as Promise<CachedBlock>));
+    const fetched = (await Promise.all(new Set(wanted.map(({ key }) => this.#loading.get(key) ?? [])))).flat();
+    return wanted.map(
+      ({ key }, index) => held[index] ?? (fetched.find(({ block }) => block.key === key) as CachedBlock),
+    );
   }
 
   /** Fetches some blocks of one segment in one request. Callers share it, so it answers to none of their signals. */
@@ -271,24 +273,31 @@ export class LogReader {
     if (!first || !last) return;
     const { entry, bucket, fromByte: start } = first;
     const range = start > 0 || last.toByte < entry.bytes ? { start, end: last.toByte } : undefined;
-    const fetching = entry.inline
-      ? Promise.resolve(Buffer.from(entry.inline, 'base64').subarray(start))
-      : this.log.queue.stores.s3.get(`${this.log.prefix}${bucket}/${entry.segment}`, { endsAt }, range);
     this.#fetchedTo = Math.max(this.#fetchedTo, last.end);
-    for (const block of blocks) {
-      const loading = fetching
-        .then((bytes) =>
-          this.#keep(block, bytes && detached(bytes.subarray(block.fromByte - start, block.toByte - start))),
-        )
-        .finally(() => this.#loading.delete(block.key));
-      loading.catch(() => {});
-      this.#loading.set(block.key, loading);
-    }
+    const loading = this.log.queue.stores.s3
+      .get(`${this.log.prefix}${bucket}/${entry.segment}`, { endsAt }, range)
+      .then((bytes) => blocks.map((block) => this.#keep(block, bytes, start)))
+      .finally(() => {
+        for (const { key } of blocks) this.#loading.delete(key);
+      });
+    loading.catch(() => {});
+    for (const { key } of blocks) this.#loading.set(key, loading);
   }
 
-  #keep(block: Block, bytes: Buffer | undefined): CachedBlock {
-    const { key, end } = block;
-    const cached = new CachedBlock(block, bytes);
+  /** A block that needs no request: it is cached, or its segment is inline or has just been written by this connection. */
+  #held(block: Block): CachedBlock | undefined {
+    const { cache } = this.log.queue.stores;
+    const cached = cache.get(block.key) as CachedBlock | undefined;
+    if (cached || this.#loading.has(block.key)) return cached;
+    const { inline, segment } = block.entry;
+    const bytes = inline ? Buffer.from(inline, 'base64') : cache.written(segment);
+    return bytes && this.#keep(block, bytes, 0);
+  }
+
+  /** `bytes` are its segment's from `start` on. */
+  #keep(block: Block, bytes: Buffer | undefined, start: number): CachedBlock {
+    const { key, end, fromByte, toByte } = block;
+    const cached = new CachedBlock(block, bytes && detached(bytes.subarray(fromByte - start, toByte - start)));
     this.log.queue.stores.cache.set(key, cached);
     cached.onEvict = () => {
       this.#freeable.delete(key);
@@ -306,8 +315,8 @@ export class LogReader {
     if (key !== undefined) this.log.queue.stores.cache.delete(key);
   }
 
-  #has({ key }: Block): boolean {
-    return this.#loading.has(key) || this.log.queue.stores.cache.has(key);
+  #has(block: Block): boolean {
+    return this.#loading.has(block.key) || this.#held(block) !== undefined;
   }
 
   #cachedAt(offset: number): CachedBlock | undefined {
@@ -315,7 +324,7 @@ export class LogReader {
     if (current && current.block.start <= offset && offset < current.block.end) return current;
     const span = this.index.known(offset);
     const block = span && this.#layoutOf(span).find(({ end }) => offset < end);
-    this.#current = block && (this.log.queue.stores.cache.get(block.key) as CachedBlock | undefined);
+    this.#current = block && this.#held(block);
     return this.#current;
   }
 

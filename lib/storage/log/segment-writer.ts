@@ -82,6 +82,7 @@ export class BucketWriter implements SegmentWriter {
     if (key === this.object?.key || isInline(this.#segment, this.#settings)) return;
     this.lastKey = key;
     this.object = await new StagedObject(this.queue, key, bytes).put(deadline);
+    this.queue.stores.cache.wrote(this.#log.path, id, bytes);
   }
 
   async ops(masked: number[]): Promise<Op[]> {
