@@ -227,9 +227,11 @@ async function readWindow(
   for (const run of snapshot.runs.filter(({ earliest, latest }) => earliest < to && from <= latest)) {
     for await (const rows of snapshot.rowsOf(run, range, () => deadline)) {
       for (const { value, time } of rows as (Row & { value: Buffer; time: number })[]) {
+        // A message keeps its whole block in memory, though the rest of that may be other groups'.
+        const isNewBlock = value.buffer !== window.messages.at(-1)?.body.buffer;
+        window.size += MESSAGE_BYTES + (isNewBlock ? value.buffer.byteLength : 0);
         window.offsets.push(time);
         window.messages.push(decodeMessage(value)[0]);
-        window.size += value.length + MESSAGE_BYTES;
         const enough = window.offsets.length >= wanted ? WINDOW_BYTES.least : WINDOW_BYTES.most;
         if (window.size >= enough) return { ...window, to: time + 1 };
       }

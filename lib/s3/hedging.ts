@@ -30,13 +30,17 @@ export class Hedging {
     let left = HEDGES_PER_REQUEST;
     let isOver = false;
     const fire = (): void => {
-      if (isOver || this.#budget < 1 || performance.now() < this.#heldUntil) return;
-      this.#budget--;
-      hedge();
-      if (--left > 0) timer.refresh();
+      if (isOver || performance.now() < this.#heldUntil) return;
+      // A short stall of all requests can use up the budget, which those that follow soon earn back.
+      if (this.#budget >= 1) {
+        this.#budget--;
+        left--;
+        hedge();
+      }
+      if (left > 0) timer.refresh();
     };
     // After a stall of the event loop, timers run before the answers that have come meanwhile are read.
-    const timer = setTimeout(() => setImmediate(fire), Math.max(SOONEST_MS, TIMES_MEDIAN * median));
+    const timer = setTimeout(() => setImmediate(fire), Math.max(SOONEST_MS, TIMES_MEDIAN * median)).unref();
     this.#budget = Math.min(BUDGET.most, this.#budget + BUDGET.earned);
     return (answered) => {
       if (isOver) return;

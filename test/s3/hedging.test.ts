@@ -33,6 +33,18 @@ test('a request is hedged at twice the usual time of its size, and at most twice
   expect(request(200, { bytes: 2 ** 21 })).toEqual([]);
 });
 
+test('a slow request that finds no hedge left gets one when later requests have earned it', () => {
+  const { hedging, request } = simulated();
+  request(1000);
+  const hedge = vi.fn();
+  hedging.watch(0, hedge);
+  vi.advanceTimersByTime(300);
+  expect(hedge).not.toHaveBeenCalled();
+  request(10, { times: 12 });
+  vi.advanceTimersByTime(110);
+  expect(hedge).toHaveBeenCalledOnce();
+});
+
 test('an S3 that has become slow altogether is soon left alone', () => {
   const { request } = simulated();
   request(30, { times: 200 });

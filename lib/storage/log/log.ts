@@ -148,13 +148,13 @@ export class Log {
   /** The bucket to append to. One that is full, or whose hour is over, is sealed first. */
   async writableBucket(deadline: Deadline): Promise<string> {
     const recent = this.#recent();
-    if (recent && this.#hasRoom(recent, this.queue.clock.earliest(), deadline)) return recent.bucket;
+    if (recent && this.#hasRoom(recent, this.queue.clock.earliest())) return this.#use(recent, deadline);
     await this.ensure(deadline);
     return retryOnConflict('open a bucket', deadline, async () => {
       const now = await this.queue.now(deadline);
       const known = this.#recent() ?? { ...(await this.tail(deadline)), seenAt: performance.now() };
       this.#writable = known;
-      if (this.#hasRoom(known, now, deadline)) return known.bucket;
+      if (this.#hasRoom(known, now)) return this.#use(known, deadline);
       await this.seal(known.bucket, deadline);
       return undefined;
     });
@@ -166,15 +166,18 @@ export class Log {
       : undefined;
   }
 
-  /** Whether a bucket takes another entry. If that is one that should have a count, it sees to that. */
-  #hasRoom(known: Writable, now: number, deadline: Deadline): boolean {
+  #hasRoom({ bucket, entries }: Writable, now: number): boolean {
+    return entries < this.queue.settings.bucketEntries && !hourIsOver(bucket, now);
+  }
+
+  /** Gives the bucket for the next entry, and gets its count ready if that entry should have one. */
+  #use(known: Writable, deadline: Deadline): string {
     const { bucket, entries, messages } = known;
-    if (entries >= this.queue.settings.bucketEntries || hourIsOver(bucket, now)) return false;
-    if (entries === 0 || entries % COUNTED_EVERY > 0 || known.isCounted) return true;
+    if (entries === 0 || entries % COUNTED_EVERY > 0 || known.isCounted) return bucket;
     known.isCounted = true;
     if (messages === undefined) this.#count(bucket, deadline);
     else this.#counted = { bucket, counted: [entries, messages] };
-    return true;
+    return bucket;
   }
 
   /** Has the next writer use a bucket that is open now, and not one that this connection saw a moment ago. */
