@@ -412,7 +412,7 @@ export class PartitionConsumer {
 
   /** Settles this consumer's outcomes, ends the leases of those that are gone, and meets the demand. */
   #applyRules(
-    { before, gone, ends, timers, logsVersion, now, others }: PartitionSnapshot,
+    { before, gone, ends, timers, logsVersion, now }: PartitionSnapshot,
     usage: UsageSnapshot | undefined,
     outcomes: Outcome[],
     lost: LostLease[],
@@ -425,10 +425,10 @@ export class PartitionConsumer {
     const since = this.#held && this.#held.logsVersion === logsVersion ? this.#held.since : now;
     const lowest = lowestStartable(timers, since);
     this.#held = lowest > 0 ? { since, logsVersion } : undefined;
-    // The workers of a partition share the frontier's pace. A request for leases cannot wait for it.
-    const elapsedMs = Math.min(now - this.#appliedAt, 2 * TIMING.paceMs) / (others + 1);
+    // Time spent idle does not move the horizon. A request for leases cannot wait, and so has none.
     const isWorker = this.#options.session.workerId !== undefined;
-    const view = this.partition.view(before.ledger, ends, lowest, isWorker ? elapsedMs : Infinity);
+    const elapsedMs = isWorker ? Math.min(now - this.#appliedAt, 4 * TIMING.paceMs) : Infinity;
+    const view = this.partition.view(before.ledger, ends, lowest, elapsedMs);
     this.#appliedAt = now;
     const change = beginChange(before.ledger);
     const verdicts = settle(change, outcomes, settings, moment);
