@@ -75,6 +75,12 @@ export class Cache {
 
   /** How far a reader may read ahead, so that many readers do not evict what each other has not used yet. */
   shareOf(reader: string): number {
+    this.expect(reader);
+    return Math.min(READ_AHEAD_BYTES, CACHE_BYTES / 2 / this.#readers.size);
+  }
+
+  /** Counts a reader that is about to ask for its share. Of many that start together, the first would otherwise take it all. */
+  expect(reader: string): void {
     const now = performance.now();
     this.#readers.delete(reader);
     this.#readers.set(reader, now);
@@ -82,7 +88,6 @@ export class Cache {
       if (at > now - MINUTE_MS) break;
       this.#readers.delete(other);
     }
-    return Math.min(READ_AHEAD_BYTES, CACHE_BYTES / 2 / this.#readers.size);
   }
 }
 
