@@ -14,8 +14,8 @@ export interface ConsumerState {
   conflicts: number;
   /** Since when it has had no slot to fill. */
   busySince: number | undefined;
-  /** It claims nothing before this, because a store has failed. */
-  backOffUntil: number;
+  /** It claims nothing while this is set, because a store has failed. The first waking from then on clears it. */
+  backOffUntil: number | undefined;
   /** It found nothing to claim, or may not claim. */
   idle: boolean;
 }
@@ -79,7 +79,12 @@ export interface Decision {
   idleList?: 'join' | 'leave';
 }
 
-export const INITIAL_STATE: ConsumerState = { conflicts: 0, busySince: undefined, backOffUntil: 0, idle: false };
+export const INITIAL_STATE: ConsumerState = {
+  conflicts: 0,
+  busySince: undefined,
+  backOffUntil: undefined,
+  idle: false,
+};
 
 /**
  * A due message must not be passed by a lower priority while it waits to be moved to its log. This gives the priority
@@ -101,8 +106,9 @@ export function sliceMs(others: number, everywhere: number[], random: number): n
   return Math.min(TIMING.crowdedSliceMs, TIMING.sharedSliceMs * Math.max(1, crowd * random));
 }
 
-export function mayClaim({ backOffUntil }: ConsumerState, accepting: boolean, now: number): boolean {
-  return accepting && now >= backOffUntil;
+/** This asks no clock. A back-off could then end in the middle of a turn, which would neither claim nor set a timer. */
+export function mayClaim({ backOffUntil }: ConsumerState, accepting: boolean): boolean {
+  return accepting && backOffUntil === undefined;
 }
 
 export function decide(state: ConsumerState, event: ConsumerEvent, now: number): Decision {
@@ -128,13 +134,14 @@ export function decide(state: ConsumerState, event: ConsumerEvent, now: number):
 
 function afterWaking(state: ConsumerState, event: Woke, now: number): Decision {
   const wakeInMs = backOffLeft(state, now);
+  if (wakeInMs === 0) return { state: { ...state, backOffUntil: undefined }, wakeInMs };
   if (event.hasWork) return { state, look: true, wakeInMs };
 
   // With no slot to fill, it soon leaves the idle list, so that a consumer with room watches in its place.
   const busySince = state.busySince ?? now;
   const staysMs = event.accepting ? busySince + TIMING.busyMs - now : 0;
   return {
-    state: { ...state, conflicts: 0, busySince, idle: !mayClaim(state, event.accepting, now) },
+    state: { ...state, conflicts: 0, busySince, idle: !mayClaim(state, event.accepting) },
     look: event.reviewDue,
     wakeInMs: event.listed && staysMs > 0 ? Math.min(wakeInMs, staysMs) : wakeInMs,
     idleList: staysMs > 0 ? undefined : 'leave',
@@ -157,7 +164,7 @@ function afterStoring(state: ConsumerState, event: Stored, now: number): Decisio
     // Its own write has used up its watch on the ledger, and another look sets a new one.
     foundAll && wrote && watching === 'all' ? TIMING.standbyDelayMs : Infinity,
   );
-  const idle = foundAll || !mayClaim(state, accepting, now);
+  const idle = foundAll || !mayClaim(state, accepting);
   return {
     state: { conflicts: 0, busySince: full ? state.busySince : undefined, backOffUntil: state.backOffUntil, idle },
     wakeInMs,
@@ -166,5 +173,5 @@ function afterStoring(state: ConsumerState, event: Stored, now: number): Decisio
 }
 
 function backOffLeft({ backOffUntil }: ConsumerState, now: number): number {
-  return backOffUntil > now ? backOffUntil - now : Infinity;
+  return Math.max(0, (backOffUntil ?? Infinity) - now);
 }

@@ -400,7 +400,7 @@ export class PartitionConsumer {
   /** How many slots this partition may fill now. */
   #room(): number {
     const { slots, receiver } = this.#options;
-    if (mayClaim(this.#state, receiver.accepting(), performance.now())) return slots.available(this);
+    if (mayClaim(this.#state, receiver.accepting())) return slots.available(this);
     slots.served(this);
     return 0;
   }

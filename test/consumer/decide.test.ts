@@ -91,8 +91,14 @@ describe('backing off', () => {
   test('after a store has failed it claims nothing for a while, and wakes when that is over', () => {
     const { state, wakeInMs } = decide(INITIAL_STATE, { type: 'failed' }, NOW);
     expect(wakeInMs).toBe(TIMING.backOffMs);
-    expect([NOW, NOW + TIMING.backOffMs].map((now) => mayClaim(state, true, now))).toEqual([false, true]);
-    expect(woke({ hasWork: false }, state, NOW + 400).wakeInMs).toBe(TIMING.backOffMs - 400);
+    const wakings = [400, TIMING.backOffMs].map((ms) => woke({ hasWork: false }, state, NOW + ms));
+    expect(wakings.map((decision) => mayClaim(decision.state, true))).toEqual([false, true]);
+    expect(wakings[0].wakeInMs).toBe(TIMING.backOffMs - 400);
+  });
+
+  test('a turn that offered no slot is followed by another at once, if the back-off ran out meanwhile', () => {
+    const { state } = decide(INITIAL_STATE, { type: 'failed' }, NOW - TIMING.backOffMs);
+    expect([woke({ hasWork: false }, state).wakeInMs, stored({ room: 0 }, state).wakeInMs]).toEqual([0, 0]);
   });
 
   test('the pause after a lost race doubles up to a bound, and a write that wins ends it', () => {
