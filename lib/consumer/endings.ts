@@ -189,10 +189,10 @@ export class Endings {
       message.header.lost && !isSolo(backlog) && offset < (partition.ledger.last?.copiedTo[priority] ?? 0);
     const groupless = ordering === 'group' && (isSolo(backlog) || partition.reader(priority).groupAt(offset) === null);
     if (!always && (isGuess || (!groupless && onExhausted === 'block')))
-      return { ...ending, backlog, letter: undefined };
+      return { backlog, letter: undefined, ...ending };
 
     const attempts = (message.header.attempts ?? 0) + backlog.attempts;
     const facts = { partition: partition.index, priority, offset, attempts, error, stack, at: queue.clock.latest() };
-    return { ...ending, backlog, letter: { ...facts, message: await this.#objects.duplicate(message, signal) } };
+    return { backlog, letter: { message: await this.#objects.duplicate(message, signal), ...facts }, ...ending };
   }
 }

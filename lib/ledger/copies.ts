@@ -99,7 +99,7 @@ export class Copies {
   async *all(priority: number, after: { group: string; offset: number } | undefined): AsyncIterable<Copy[]> {
     const from = after ? messageKey({ priority, group: after.group }, after.offset + 1) : `${MESSAGE}${priority}`;
     for await (const rows of this.table.scan({ from, to: `${MESSAGE}${priority}\x7f` })) {
-      yield rows.map((row) => ({ ...placeOf(row), message: decodeMessage(row.value)[0] }));
+      yield rows.map((row) => ({ message: decodeMessage(row.value)[0], ...placeOf(row) }));
     }
   }
 
@@ -114,7 +114,7 @@ export class Copies {
         [...keys.values()].map(({ value }) => String(value)),
         deadline,
       );
-      return [...rows.values()].map((row) => ({ ...placeOf(row), message: decodeMessage(row.value)[0] }));
+      return [...rows.values()].map((row) => ({ message: decodeMessage(row.value)[0], ...placeOf(row) }));
     });
   }
 
@@ -184,15 +184,16 @@ export interface Copy extends Place {
   message: StoredMessage;
 }
 
-export function copyRows({ message, ...place }: Copy): Row[] {
-  const key = messageKey(place, place.offset);
+export function copyRows(copy: Copy): Row[] {
+  const { message, offset: time } = copy;
   const { id, object } = message.header;
-  const pointer = { value: Buffer.from(key), time: place.offset };
+  const key = messageKey(copy, time);
+  const pointer = Buffer.from(key);
   const rows = [
-    { key, value: encodeMessage(message), time: place.offset },
-    { ...pointer, key: BY_ID + id },
+    { key, value: encodeMessage(message), time },
+    { key: BY_ID + id, value: pointer, time },
   ];
-  return object === undefined ? rows : [...rows, { ...pointer, key: OBJECT + object, owns: object }];
+  return object === undefined ? rows : [...rows, { key: OBJECT + object, value: pointer, time, owns: object }];
 }
 
 function messageKey({ priority, group }: BacklogKey, offset: number): string {

@@ -30,7 +30,7 @@ export class Failures {
     const rows = await this.table.read(deadline, (snapshot) => snapshot.get(keys, deadline));
     return backlogs.map((backlog) => {
       const row = backlog.failed && rows.get(keyOf(backlog));
-      return row && { ...JSON.parse(row.value.toString()), since: backlog.failed?.since };
+      return row && { since: backlog.failed?.since, ...JSON.parse(row.value.toString()) };
     });
   }
 

@@ -1,8 +1,7 @@
 import type { Deadline } from '../core/deadline.ts';
 import { padded, TABLES } from '../storage/layout.ts';
-import { NO_BYTES } from '../storage/messages/segment.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import type { Row } from '../storage/tables/run.ts';
+import { NO_BYTES, type Row } from '../storage/tables/run.ts';
 import { UnreadableRun } from '../storage/tables/run-reader.ts';
 import { Table } from '../storage/tables/table.ts';
 import type { TableKind } from '../storage/tables/table-rules.ts';

@@ -30,8 +30,6 @@ export class LedgerStore {
   parked: ParkedGroups;
   cancelled: CancelledOffsets;
   readonly notes: ProgressNotes;
-  /** The ledger as this connection last saw it. */
-  last: Ledger | undefined;
   /** A `change` that has lost a race, until it ends. This connection's consumers let it go first, or it would lose them all. */
   losing: Promise<unknown> | undefined;
 
@@ -40,6 +38,7 @@ export class LedgerStore {
   readonly #path: string;
   readonly #what: string;
   #generation: number;
+  #last: { ledger: Ledger; bytes: Buffer } | undefined;
   #changing: Promise<unknown> = Promise.resolve();
 
   constructor(queue: QueueMetadata, partition: number, path: string) {
@@ -52,6 +51,11 @@ export class LedgerStore {
     this.#generation = queue.stores.zookeeper.generation;
     this.#path = path;
     this.#what = `The ledger of queue ${quote(queue.name)}`;
+  }
+
+  /** The ledger as this connection last saw it. */
+  get last(): Ledger | undefined {
+    return this.#last?.ledger;
   }
 
   /** A table that has to be folded before the ledger should be given more to do. */
@@ -69,8 +73,10 @@ export class LedgerStore {
       this.cancelled = new CancelledOffsets(this.#queue, this.#partition);
       this.#generation = generation;
     }
-    this.last = decodeLedger(node.data, this.#what);
-    return { ledger: this.last, version: node.stat.version, writtenAt: node.stat.mtime };
+    // Most reads find what this connection has just read or written.
+    if (!this.#last?.bytes.equals(node.data))
+      this.#last = { ledger: decodeLedger(node.data, this.#what), bytes: node.data };
+    return { ledger: this.#last.ledger, version: node.stat.version, writtenAt: node.stat.mtime };
   }
 
   /** The ledger's backlogs with those of some parked groups, or of all, at one moment. */
@@ -103,7 +109,8 @@ export class LedgerStore {
     if (parked.rows.length > 0) ledger.parked = { ...ledger.parked, version: ledger.parked.version + 1 };
 
     // The ledger's write comes first, so a lost race is refused there.
-    const ops = replace(this.#path, before.version, encodeLedger(ledger));
+    const bytes = encodeLedger(ledger);
+    const ops = replace(this.#path, before.version, bytes);
     const appends: [table: Table, place: number][] = [];
     for (const [{ table }, { rows, count }] of [
       [this.failures, failures],
@@ -116,7 +123,7 @@ export class LedgerStore {
     }
     const commit = await this.#queue.commit(ops.concat(guards), options);
     if (commit.outcome === 'refused') return commit;
-    this.last = ledger;
+    this.#last = { ledger, bytes };
     this.parked.wrote(before.ledger.parked, change);
     for (const [table, place] of appends) table.appended(commit.results?.[place]?.stat);
     return { ledger, version: versionAfterReplace(before.version) };

@@ -9,8 +9,9 @@ import { markAsRead } from '../core/streams.ts';
 import type { Upload } from '../core/types.ts';
 import { newId, objectKey } from '../storage/layout.ts';
 import { type Objects, QUICK_WRITE_MS, SLOW_WRITE_MS } from '../storage/messages/objects.ts';
-import { type MessageHeader, NO_BYTES } from '../storage/messages/segment.ts';
+import type { MessageHeader } from '../storage/messages/segment.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
+import { NO_BYTES } from '../storage/tables/run.ts';
 import type { BodySource, Draft } from './draft.ts';
 import type { StreamProgress, UploadSlots } from './upload-slots.ts';
 

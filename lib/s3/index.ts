@@ -78,7 +78,7 @@ export class S3Store {
   /** A hedged PUT may land a second time, later. So its key must never get other bytes, and be swept if it is left. */
   async put(key: string, bytes: Uint8Array, deadline: S3Deadline = {}, { hedged = false } = {}): Promise<void> {
     const hedge = hedged ? ({ kind: 'put', bytes: bytes.length } as const) : undefined;
-    await this.#s3.call({ ...deadline, silenceMs: silenceWhileSending(bytes.length), hedge }, (attempt) => {
+    await this.#s3.call({ silenceMs: silenceWhileSending(bytes.length), hedge, ...deadline }, (attempt) => {
       const input = { Bucket: this.bucket, Key: key, Body: bytes };
       if (!attempt.isHedge) return this.#s3.client.send(new PutObjectCommand(input), attempt.request('put'));
       // A hedge that loses must not touch what the first try has stored.
@@ -90,7 +90,7 @@ export class S3Store {
 
   /** Gives `undefined` only for a missing key. A range ends before `end`, or where the object does. */
   get(key: string, deadline: S3Deadline = {}, range?: { start: number; end: number }): Promise<Buffer | undefined> {
-    return this.#s3.call({ ...deadline, hedge: { kind: 'get', bytes: 0 } }, async (attempt) => {
+    return this.#s3.call({ hedge: { kind: 'get', bytes: 0 }, ...deadline }, async (attempt) => {
       const bytes = await this.#read(key, attempt, range && `bytes=${range.start}-${range.end - 1}`);
       if (!bytes && !deadline.unchecked) await this.#s3.identify();
       return bytes;

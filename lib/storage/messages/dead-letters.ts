@@ -4,12 +4,12 @@ import type { FailureText } from '../../core/handler-errors.ts';
 import type { Op } from '../../zookeeper/index.ts';
 import { padded, TABLES } from '../layout.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
-import type { Row } from '../tables/run.ts';
+import { NO_BYTES, type Row } from '../tables/run.ts';
 import { UnreadableRun } from '../tables/run-reader.ts';
 import { type Staged, Table } from '../tables/table.ts';
 import type { TableKind } from '../tables/table-rules.ts';
 import { type TableSnapshot, withPrefix } from '../tables/table-snapshot.ts';
-import { decodeMessage, encodeMessage, NO_BYTES, portable, type StoredMessage } from './segment.ts';
+import { decodeMessage, encodeMessage, portable, type StoredMessage } from './segment.ts';
 
 export const KIND: TableKind = { shape: 'map', filtered: false, foldAt: 32, mergeAt: 8 };
 /** A letter has two rows: itself, in the order of the log, and one by which its message's id finds it. */
@@ -147,5 +147,5 @@ function keysOf(letter: Letter): [letter: string, byId: string] {
 
 function letterOf({ value }: Row): Letter {
   const [message, facts] = decodeMessage<LetterFacts>(value as Buffer);
-  return { ...facts, message };
+  return { message, ...facts };
 }

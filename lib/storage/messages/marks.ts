@@ -1,12 +1,12 @@
 import type { Deadline } from '../../core/deadline.ts';
 import { padded, TABLES } from '../layout.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
-import type { Row } from '../tables/run.ts';
+import { NO_BYTES, type Row } from '../tables/run.ts';
 import { type Staged, Table } from '../tables/table.ts';
 import type { TableKind } from '../tables/table-rules.ts';
 import { withPrefix } from '../tables/table-snapshot.ts';
 import { type Arrival, arrivalOf } from './message-id.ts';
-import { decodeMessage, encodeMessage, type MessageHeader, NO_BYTES, type StoredMessage } from './segment.ts';
+import { decodeMessage, encodeMessage, type MessageHeader, type StoredMessage } from './segment.ts';
 
 export const KIND: TableKind = { shape: 'map', filtered: false, foldAt: 16, mergeAt: 4 };
 /** A mark is found by its message's id. A void row of the timers is listed in their order, so that a move reads few blocks. */

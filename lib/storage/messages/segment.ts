@@ -4,7 +4,7 @@ import { LIMITS } from '../../core/limits.ts';
 import type { FanInRef, TraceContext } from '../../core/message-types.ts';
 import { decodeRecord, encodeRecord } from '../../core/record.ts';
 import type { SqsFields } from '../../core/sqs-types.ts';
-import type { Run } from '../tables/run.ts';
+import { NO_BYTES, type Run } from '../tables/run.ts';
 
 export interface MessageHeader extends TraceContext {
   id: string;
@@ -73,7 +73,6 @@ const BLOCK_BYTES = 32 * 1024;
 const USUAL_HEADER_BYTES = 150;
 /** More than the fields of a header come to, apart from those that hold users' text. */
 const HEADER_BYTES = 560;
-export const NO_BYTES: Buffer = Buffer.alloc(0);
 
 /** Each block is the length of its header, the header as a record, and then its bodies end to end. */
 export function encodeSegment(id: string, messages: StoredMessage[]): Segment {

@@ -2,25 +2,22 @@ import { BucketlineError } from '../../core/errors.ts';
 import { type Cache, type Cached, detached } from '../cache.ts';
 import {
   type BlockPointer,
-  decodeBlock,
   FILTER_PAGE_BYTES,
   filterPageOf,
   isWhole,
   type KeyHash,
-  levelOf,
   mayHold,
-  pointerOf,
   type Row,
   type Run,
-  type RunBlock,
+  RunBlock,
   SMALL_RUN_BYTES,
 } from './run.ts';
 
 const WINDOW_BYTES = 64 * 1024;
 /** Two wanted parts with less than this between them are fetched together, since a request costs more than its bytes. */
 const GAP_BYTES = 32 * 1024;
-/** Roughly what a decoded row holds beside its bytes. */
-const ROW_BYTES = 200;
+/** Roughly what a cached part holds beside its bytes. */
+const PART_BYTES = 400;
 
 type Extent = Pick<BlockPointer, 'start' | 'end'>;
 /** Gives some of a run's bytes, or nothing if its object is missing. */
@@ -53,20 +50,9 @@ export class UnreadableRun extends BucketlineError {
   }
 }
 
-/** A block that is decoded at each use. Small rows take several times their bytes, and the heap grows by a multiple of that. */
-class LeafBlock implements RunBlock, Cached {
-  readonly level = 0;
-  readonly size: number;
-  readonly #bytes: Buffer;
-
-  constructor(bytes: Buffer) {
-    this.#bytes = bytes;
-    this.size = bytes.length + 2 * ROW_BYTES;
-  }
-
-  get rows(): Row[] {
-    return decodeBlock(this.#bytes).rows;
-  }
+/** A block or a filter page. */
+interface CachedPart extends Cached {
+  bytes: Buffer;
 }
 
 /** Reads one run by range. */
@@ -87,7 +73,7 @@ export class RunReader {
   /** Yields the rows in order, a block at a time. */
   async *scan(options: ScanOptions): AsyncIterable<Row[]> {
     const { root: start, rootEnd: end, rows } = this.#run;
-    const [root] = await this.#blocks([{ start, end }], options.once);
+    const [root] = await this.#parts([{ start, end }], options.once);
     yield* this.#scanBlock(root, 0, rows, undefined, options);
   }
 
@@ -99,19 +85,18 @@ export class RunReader {
     // Each round goes one level down the tree, with the keys that each block may hold.
     let wanted = candidates.length > 0 ? [{ start, end, keys: candidates }] : [];
     while (wanted.length > 0) {
-      const blocks = await this.#blocks(wanted);
+      const blocks = await this.#parts(wanted);
       const below: typeof wanted = [];
       wanted.forEach(({ keys }, index) => {
-        const { level, rows } = blocks[index] ?? this.#unreadable();
+        const block = new RunBlock(blocks[index] ?? this.#unreadable());
         let place = 0;
         for (const key of keys) {
-          if ((rows[place]?.key ?? key) < key) place = firstAtOrAfter(rows, key, place);
-          const row = rows[place];
-          if (!row) break;
-          if (level === 0 && row.key === key) found.set(key, row);
-          if (level === 0) continue;
-          const pointer = pointerOf(row);
-          if (below.at(-1)?.start !== pointer.start) below.push({ ...pointer, keys: [] });
+          if (place < block.length && block.keyAt(place) < key) place = block.seek(key, place + 1);
+          if (place === block.length) break;
+          if (block.level === 0 && block.keyAt(place) === key) found.set(key, block.rowAt(place));
+          if (block.level === 0) continue;
+          const pointer = block.pointerAt(place);
+          if (below.at(-1)?.start !== pointer.start) below.push({ keys: [], ...pointer });
           below.at(-1)?.keys.push(key);
         }
       });
@@ -122,40 +107,44 @@ export class RunReader {
 
   /** `first` and `end` number the rows below the block. */
   async *#scanBlock(
-    block: RunBlock | undefined,
+    bytes: Buffer | undefined,
     first: number,
     end: number,
     lastKey: string | undefined,
     options: ScanOptions,
   ): AsyncIterable<Row[]> {
     const { from = '', skip = 0, to, aheadTo = to, ownFrom, windowBytes = WINDOW_BYTES } = options;
-    if (!block) return yield* options.onLost?.(Math.max(first, skip), end, lastKey) ?? this.#unreadable();
-    const { level, rows } = block;
-    const stop = to === undefined ? rows.length : firstAtOrAfter(rows, to);
-    let index = firstAtOrAfter(rows, from);
+    if (!bytes) return yield* options.onLost?.(Math.max(first, skip), end, lastKey) ?? this.#unreadable();
+    const block = new RunBlock(bytes);
+    const { level, length, keyAt } = block;
+    const stop = to === undefined ? length : block.seek(to);
+    let index = block.seek(from);
     if (level === 0) {
       index = Math.max(index, skip - first);
-      if (index < stop) yield rows.slice(index, stop);
+      if (index < stop) yield block.rows(index, stop);
       return;
     }
 
-    const pointerAt = (place: number): BlockPointer => pointerOf(rows[place] as Row);
-    const last = Math.min(stop, rows.length - 1);
-    while (index <= last && pointerAt(index).rowsEnd <= skip) index++;
+    const last = Math.min(stop, length - 1);
+    while (index <= last && block.pointerAt(index).rowsEnd <= skip) index++;
     while (index <= last) {
       // Only a block that has to be fetched brings others with it, or a scan that is resumed would fetch them one by one.
-      const window = [pointerAt(index)];
-      const { start } = pointerAt(index);
+      const window = [block.pointerAt(index)];
+      const { start } = block.pointerAt(index);
       const readsAhead = level === 1 && !this.#cache.has(this.#cacheKey(start));
-      for (let next = index + 1; readsAhead && next <= last && pointerAt(next).end - start <= windowBytes; next++) {
-        if (aheadTo !== undefined && (rows[next - 1] as Row).key >= aheadTo) break;
-        window.push(pointerAt(next));
+      for (
+        let next = index + 1;
+        readsAhead && next <= last && block.pointerAt(next).end - start <= windowBytes;
+        next++
+      ) {
+        if (aheadTo !== undefined && keyAt(next - 1) >= aheadTo) break;
+        window.push(block.pointerAt(next));
       }
-      for (const child of await this.#blocks(window, options.once)) {
-        const childFirst = index === 0 ? first : pointerAt(index - 1).rowsEnd;
-        yield* this.#scanBlock(child, childFirst, pointerAt(index).rowsEnd, rows[index]?.key, options);
-        const isOwn = level === 1 && ownFrom !== undefined && index < stop && (rows[index - 1]?.key ?? '') >= ownFrom;
-        if (isOwn) this.#cache.delete(this.#cacheKey(pointerAt(index).start));
+      for (const child of await this.#parts(window, options.once)) {
+        const childFirst = index === 0 ? first : block.pointerAt(index - 1).rowsEnd;
+        yield* this.#scanBlock(child, childFirst, block.pointerAt(index).rowsEnd, keyAt(index), options);
+        const isOwn = level === 1 && ownFrom !== undefined && 0 < index && index < stop && keyAt(index - 1) >= ownFrom;
+        if (isOwn) this.#cache.delete(this.#cacheKey(block.pointerAt(index).start));
         index++;
       }
     }
@@ -169,27 +158,14 @@ export class RunReader {
     const extents = [...new Set(starts)]
       .sort((a, b) => a - b)
       .map((start) => ({ start, end: start + FILTER_PAGE_BYTES }));
-    const pages = await this.#parts(extents, (page) => ({ page, size: page.length }));
-    const byStart = new Map(extents.map(({ start }, index) => [start, pages[index]?.page ?? this.#unreadable()]));
+    const pages = await this.#parts(extents);
+    const byStart = new Map(extents.map(({ start }, index) => [start, pages[index] ?? this.#unreadable()]));
     return keys.filter((_, index) => mayHold(byStart.get(starts[index] as number) as Buffer, hashes[index] as KeyHash));
   }
 
-  #blocks(extents: Extent[], once = false): Promise<(RunBlock | undefined)[]> {
-    const decode = (bytes: Buffer): RunBlock & Cached => {
-      if (levelOf(bytes) === 0) return new LeafBlock(bytes);
-      const { level, rows } = decodeBlock(bytes);
-      return { level, rows, size: bytes.length + rows.length * ROW_BYTES };
-    };
-    return this.#parts(extents, decode, once);
-  }
-
   /** Gives each of some blocks or pages, which are in order, or nothing for one that cannot be read. */
-  async #parts<T extends Cached>(
-    extents: Extent[],
-    decode: (bytes: Buffer) => T,
-    once = false,
-  ): Promise<(T | undefined)[]> {
-    const parts = extents.map(({ start }) => this.#cache.get(this.#cacheKey(start)) as T | undefined);
+  async #parts(extents: Extent[], once = false): Promise<(Buffer | undefined)[]> {
+    const parts = extents.map(({ start }) => (this.#cache.get(this.#cacheKey(start)) as CachedPart | undefined)?.bytes);
     const requests: (Extent & { places: number[] })[] = [];
     extents.forEach(({ start, end }, place) => {
       if (parts[place]) return;
@@ -204,8 +180,8 @@ export class RunReader {
         const { start, end } = extents[place] as Extent;
         const bytes = fetched?.subarray(start - request.start, end - request.start);
         if (!bytes || !isWhole(this.#run.id, start, bytes)) continue;
-        const part = decode(once ? bytes : detached(bytes));
-        parts[place] = part;
+        const part: CachedPart = { bytes: once ? bytes : detached(bytes), size: bytes.length + PART_BYTES };
+        parts[place] = part.bytes;
         if (!once) this.#cache.set(this.#cacheKey(start), part);
       }
     };
@@ -233,13 +209,4 @@ export function forgetRuns(cache: Cache, runs: Run[]): void {
   const ids = new Set(runs.map(({ id }) => id));
   for (const key of ids.size > 0 ? [...cache.keys()] : [])
     if (ids.has(key.slice(0, key.indexOf('@')))) cache.delete(key);
-}
-
-export function firstAtOrAfter(rows: Row[], key: string, low = 0): number {
-  for (let high = rows.length; low < high; ) {
-    const middle = (low + high) >>> 1;
-    if ((rows[middle] as Row).key < key) low = middle + 1;
-    else high = middle;
-  }
-  return low;
 }

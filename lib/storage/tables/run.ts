@@ -30,12 +30,6 @@ export interface Run {
   bytes: number;
 }
 
-/** Level 0 holds the run's rows. A row of a higher level points at a block of the level below, under that block's last key. */
-export interface RunBlock {
-  level: number;
-  rows: Row[];
-}
-
 /** Where a block is, and how many of the run's rows come before its end. */
 export interface BlockPointer {
   start: number;
@@ -46,9 +40,14 @@ export interface BlockPointer {
 /** A run of up to this size is read whole, and so needs no filter. */
 export const SMALL_RUN_BYTES = 32 * 1024;
 export const FILTER_PAGE_BYTES = 4096;
+export const NO_BYTES: Buffer = Buffer.alloc(0);
 
 const BLOCK_BYTES = 8 * 1024;
 const CHECKSUM_BYTES = 4;
+/** A block begins with its checksum and its level. */
+const HEAD_BYTES = CHECKSUM_BYTES + 1;
+/** About the most that the index and the filter add to a run's rows. */
+const INDEX_SHARE = 0.1;
 const NUMBER_BYTES = 6;
 const [HAS_VALUE, HAS_TIME, OWNS] = [1, 2, 4];
 const TIME_DIGITS = 14;
@@ -76,17 +75,24 @@ export function runTime(id: string): number {
   return Number(id.slice(0, TIME_DIGITS));
 }
 
-/** Encodes rows as they come, in flat memory. They must come in the order of their keys. */
+/** Encodes rows as they come, and keeps none of them. They must come in the order of their keys. */
 export class RunWriter {
   readonly #run: Run;
+  /** By level, from 1: the index rows that wait for their block to fill. */
   readonly #levels: { rows: Row[]; bytes: number }[] = [];
   readonly #filter: Buffer;
-  #chunks: Buffer[] = [];
+  readonly #room: number;
+  /** Holds what has not been taken: whole blocks up to `#blockAt`, and from there to `#at` the one that is open. */
+  #bytes = NO_BYTES;
+  #blockAt = 0;
+  #at = 0;
+  #lastKey = '';
 
-  /** The filter is made for `filterKeys` rows, and left out if that is 0. */
-  constructor(id: string, filterKeys: number) {
+  /** The filter is made for `filterKeys` rows, and left out if that is 0. `rowBytes` are expected before each `take`. */
+  constructor(id: string, filterKeys: number, rowBytes = 0) {
     this.#run = { id, rows: 0, tombstones: 0, owners: 0, earliest: Infinity, latest: 0, root: 0, rootEnd: 0, bytes: 0 };
     this.#filter = Buffer.alloc(Math.ceil(filterKeys / KEYS_PER_PAGE) * FILTER_PAGE_BYTES);
+    this.#room = Math.ceil(rowBytes * (1 + INDEX_SHARE)) + HEAD_BYTES;
   }
 
   add(row: Row): void {
@@ -97,54 +103,92 @@ export class RunWriter {
     if (row.time !== undefined)
       [run.earliest, run.latest] = [Math.min(run.earliest, row.time), Math.max(run.latest, row.time)];
     if (this.#filter.length > 0) addToFilter(this.#filter, hashOf(row.key));
-    this.#push(0, row);
+    if (this.#at === this.#blockAt) this.#open(0);
+    this.#write(row);
+    if (this.#at - this.#blockAt >= HEAD_BYTES + BLOCK_BYTES) this.#close(0);
   }
 
-  /** The bytes that have been made since the last call. */
+  /** The blocks that have been made since the last call. */
   take(): Buffer {
-    const chunks = this.#chunks;
-    this.#chunks = [];
-    return Buffer.concat(chunks);
+    const whole = this.#bytes.subarray(0, this.#blockAt);
+    this.#bytes = this.#bytes.subarray(this.#blockAt);
+    this.#at -= this.#blockAt;
+    this.#blockAt = 0;
+    return whole;
   }
 
   /** `take` must follow, for the last bytes. */
   end(): Run {
     const run = this.#run;
-    for (let level = 0; level < this.#levels.length - 1; level++) this.#flush(level);
+    const isOpen = this.#at > this.#blockAt;
+    if (isOpen && this.#levels.length > 0) this.#close(0);
+    for (let level = 1; level < this.#levels.length - 1; level++) this.#flush(level);
+    if (this.#at === this.#blockAt) this.#writeIndex(Math.max(0, this.#levels.length - 1));
     run.root = run.bytes;
-    this.#emit(encodeBlock(Math.max(0, this.#levels.length - 1), this.#levels.at(-1)?.rows ?? []));
+    this.#seal();
     run.rootEnd = run.bytes;
     for (let at = 0; run.rootEnd > SMALL_RUN_BYTES && at < this.#filter.length; at += FILTER_PAGE_BYTES) {
-      this.#emit(this.#filter.subarray(at, at + FILTER_PAGE_BYTES));
+      const to = this.#reserve(FILTER_PAGE_BYTES);
+      this.#filter.copy(this.#bytes, to, at, at + FILTER_PAGE_BYTES);
+      this.#seal();
     }
     return { ...run, earliest: Math.min(run.earliest, run.latest) };
   }
 
-  #push(level: number, row: Row): void {
-    const block = this.#levels[level] ?? { rows: [], bytes: 0 };
-    this.#levels[level] = block;
-    block.rows.push(row);
-    block.bytes += sizeOf(row);
-    if (block.bytes >= BLOCK_BYTES) this.#flush(level);
+  #open(level: number): void {
+    const at = this.#reserve(HEAD_BYTES);
+    this.#bytes[at + CHECKSUM_BYTES] = level;
+  }
+
+  #write(row: Row): void {
+    const at = this.#reserve(sizeOf(row));
+    writeRow(row, this.#bytes, at);
+    this.#lastKey = row.key;
+  }
+
+  #writeIndex(level: number): void {
+    this.#open(level);
+    for (const row of this.#levels[level]?.rows ?? []) this.#write(row);
   }
 
   #flush(level: number): void {
-    const rows = this.#levels[level]?.rows ?? [];
-    const last = rows.at(-1);
-    if (!last) return;
-    const pointer = Buffer.allocUnsafe(3 * NUMBER_BYTES);
-    pointer.writeUIntBE(this.#run.bytes, 0, NUMBER_BYTES);
-    this.#emit(encodeBlock(level, rows));
-    pointer.writeUIntBE(this.#run.bytes, NUMBER_BYTES, NUMBER_BYTES);
-    pointer.writeUIntBE(this.#run.rows, 2 * NUMBER_BYTES, NUMBER_BYTES);
+    if (!this.#levels[level]?.rows.length) return;
+    this.#writeIndex(level);
     this.#levels[level] = { rows: [], bytes: 0 };
-    this.#push(level + 1, { key: last.key, value: pointer });
+    this.#close(level);
   }
 
-  #emit(bytes: Buffer): void {
+  /** Ends the open block, and has the level above point at it. */
+  #close(level: number): void {
+    const pointer = Buffer.allocUnsafe(3 * NUMBER_BYTES);
+    pointer.writeUIntBE(this.#run.bytes, 0, NUMBER_BYTES);
+    this.#seal();
+    pointer.writeUIntBE(this.#run.bytes, NUMBER_BYTES, NUMBER_BYTES);
+    pointer.writeUIntBE(this.#run.rows, 2 * NUMBER_BYTES, NUMBER_BYTES);
+    const row = { key: this.#lastKey, value: pointer };
+    const above = this.#levels[level + 1] ?? { rows: [], bytes: 0 };
+    this.#levels[level + 1] = above;
+    above.rows.push(row);
+    above.bytes += sizeOf(row);
+    if (above.bytes >= BLOCK_BYTES) this.#flush(level + 1);
+  }
+
+  #seal(): void {
+    const bytes = this.#bytes.subarray(this.#blockAt, this.#at);
     bytes.writeUInt32BE(checksumOf(this.#run.id, this.#run.bytes, bytes));
-    this.#chunks.push(bytes);
     this.#run.bytes += bytes.length;
+    this.#blockAt = this.#at;
+  }
+
+  /** Gives the place of so many more bytes. It may replace `#bytes`. */
+  #reserve(count: number): number {
+    const at = this.#at;
+    this.#at += count;
+    if (this.#at <= this.#bytes.length) return at;
+    const larger = Buffer.allocUnsafe(this.#at + Math.max(this.#room, at));
+    this.#bytes.copy(larger, 0, 0, at);
+    this.#bytes = larger;
+    return at;
   }
 }
 
@@ -168,66 +212,98 @@ export function sizeOf({ key, value, time, owns }: Row): number {
   );
 }
 
-function encodeBlock(level: number, rows: Row[]): Buffer {
-  const bytes = Buffer.allocUnsafe(rows.reduce((sum, row) => sum + sizeOf(row), CHECKSUM_BYTES + 1));
-  let at = bytes.writeUInt8(level, CHECKSUM_BYTES);
-  for (const { key, value, time, owns } of rows) {
-    bytes[at++] = (value ? HAS_VALUE : 0) | (time === undefined ? 0 : HAS_TIME) | (owns ? OWNS : 0);
-    at = bytes.writeUInt8(key.length, at);
-    at += bytes.write(key, at, 'latin1');
-    if (time !== undefined) at = bytes.writeUIntBE(time, at, NUMBER_BYTES);
-    if (owns) at += 1 + bytes.write(owns, bytes.writeUInt8(owns.length, at), 'latin1');
-    if (!value) continue;
-    at = bytes.writeUInt32BE(value.length, at);
-    bytes.set(value, at);
-    at += value.length;
-  }
-  return bytes;
+function writeRow({ key, value, time, owns }: Row, bytes: Buffer, start: number): void {
+  bytes[start] = (value ? HAS_VALUE : 0) | (time === undefined ? 0 : HAS_TIME) | (owns ? OWNS : 0);
+  let at = bytes.writeUInt8(key.length, start + 1);
+  at += bytes.write(key, at, 'latin1');
+  if (time !== undefined) at = bytes.writeUIntBE(time, at, NUMBER_BYTES);
+  if (owns) at += 1 + bytes.write(owns, bytes.writeUInt8(owns.length, at), 'latin1');
+  if (value) bytes.set(value, bytes.writeUInt32BE(value.length, at));
 }
 
-/** The bytes must have passed `isWhole`. */
-export function decodeBlock(bytes: Buffer): RunBlock {
-  const rows: Row[] = [];
-  for (let at = CHECKSUM_BYTES + 1; at < bytes.length; ) {
-    const flags = bytes.readUInt8(at);
-    const keyEnd = at + 2 + bytes.readUInt8(at + 1);
-    const key = bytes.toString('latin1', at + 2, keyEnd);
-    const time = flags & HAS_TIME ? bytes.readUIntBE(keyEnd, NUMBER_BYTES) : undefined;
-    at = time === undefined ? keyEnd : keyEnd + NUMBER_BYTES;
+/**
+ * A block that has passed `isWhole`. Level 0 holds the run's rows. A row of a higher level points at a block of the level
+ * below, under that block's last key. Rows are decoded one at a time, since each takes several times its bytes.
+ */
+export class RunBlock {
+  readonly level: number;
+  readonly #bytes: Buffer;
+  readonly #starts: number[] = [];
+
+  constructor(bytes: Buffer) {
+    this.level = bytes.readUInt8(CHECKSUM_BYTES);
+    this.#bytes = bytes;
+    for (let at = HEAD_BYTES; at < bytes.length; at = endOfRow(bytes, at)) this.#starts.push(at);
+  }
+
+  get length(): number {
+    return this.#starts.length;
+  }
+
+  readonly keyAt = (index: number): string => {
+    const at = (this.#starts[index] as number) + 2;
+    return this.#bytes.toString('latin1', at, at + this.#bytes.readUInt8(at - 1));
+  };
+
+  /** The first place from `low` on whose key is no lower than `key`, or else its length. */
+  seek(key: string, low = 0): number {
+    for (let high = this.length; low < high; ) {
+      const middle = (low + high) >>> 1;
+      if (this.keyAt(middle) < key) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  }
+
+  rowAt(index: number): Row {
+    const bytes = this.#bytes;
+    const start = this.#starts[index] as number;
+    const [flags, key] = [bytes.readUInt8(start), this.keyAt(index)];
+    let at = start + 2 + key.length;
+    const time = flags & HAS_TIME ? bytes.readUIntBE(at, NUMBER_BYTES) : undefined;
+    if (time !== undefined) at += NUMBER_BYTES;
     const owns = flags & OWNS ? bytes.toString('latin1', at + 1, at + 1 + bytes.readUInt8(at)) : undefined;
     if (owns) at += 1 + owns.length;
-    const value = flags & HAS_VALUE ? bytes.subarray(at + 4, at + 4 + bytes.readUInt32BE(at)) : undefined;
-    if (value) at += 4 + value.length;
-    rows.push({ key, value, time, owns });
+    const end = this.#starts[index + 1] ?? bytes.length;
+    const value = flags & HAS_VALUE ? (at + 4 < end ? bytes.subarray(at + 4, end) : NO_BYTES) : undefined;
+    return { key, value, time, owns };
   }
-  return { level: levelOf(bytes), rows };
+
+  rows(from = 0, to = this.length): Row[] {
+    const rows: Row[] = [];
+    for (let index = from; index < to; index++) rows.push(this.rowAt(index));
+    return rows;
+  }
+
+  pointerAt(index: number): BlockPointer {
+    const at = (this.#starts[index + 1] ?? this.#bytes.length) - 3 * NUMBER_BYTES;
+    const number = (place: number): number => this.#bytes.readUIntBE(at + place * NUMBER_BYTES, NUMBER_BYTES);
+    return { start: number(0), end: number(1), rowsEnd: number(2) };
+  }
+}
+
+/** For a row that is cut short, it gives a place beyond the bytes. */
+function endOfRow(bytes: Buffer, start: number): number {
+  const flags = bytes[start] ?? 0;
+  let at = start + 2 + (bytes[start + 1] ?? 0) + (flags & HAS_TIME ? NUMBER_BYTES : 0);
+  if (flags & OWNS) at += 1 + (bytes[at] ?? 0);
+  if (flags & HAS_VALUE) at += 4 + (at + 4 <= bytes.length ? bytes.readUInt32BE(at) : 0);
+  return at;
 }
 
 /** The rows of a run that has no filter, from its bytes alone. A block ends after the row at which its checksum holds. */
 export function decodeRun(id: string, bytes: Buffer): Row[] | undefined {
   const blocks: RunBlock[] = [];
   let start = 0;
-  for (let at = CHECKSUM_BYTES + 1, from = CHECKSUM_BYTES, checksum = crc32(`${id}/0`); at + 2 <= bytes.length; ) {
-    const flags = bytes.readUInt8(at);
-    at += 2 + bytes.readUInt8(at + 1) + (flags & HAS_TIME ? NUMBER_BYTES : 0);
-    if (flags & OWNS) at += 1 + (bytes[at] ?? 0);
-    if (flags & HAS_VALUE) at += 4 + (at + 4 <= bytes.length ? bytes.readUInt32BE(at) : 0);
+  for (let at = HEAD_BYTES, from = CHECKSUM_BYTES, checksum = crc32(`${id}/0`); at + 2 <= bytes.length; ) {
+    at = endOfRow(bytes, at);
     [checksum, from] = [crc32(bytes.subarray(from, at), checksum), at];
     if (checksum !== bytes.readUInt32BE(start)) continue;
-    blocks.push(decodeBlock(bytes.subarray(start, at)));
+    blocks.push(new RunBlock(bytes.subarray(start, at)));
     [start, from, checksum] = [at, at + CHECKSUM_BYTES, crc32(`${id}/${at}`)];
     at = from + 1;
   }
-  return start === bytes.length ? blocks.flatMap(({ level, rows }) => (level === 0 ? rows : [])) : undefined;
-}
-
-export function levelOf(block: Buffer): number {
-  return block.readUInt8(CHECKSUM_BYTES);
-}
-
-export function pointerOf({ value }: Row): BlockPointer {
-  const number = (index: number): number => (value as Buffer).readUIntBE(index * NUMBER_BYTES, NUMBER_BYTES);
-  return { start: number(0), end: number(1), rowsEnd: number(2) };
+  return start === bytes.length ? blocks.flatMap((block) => (block.level === 0 ? block.rows() : [])) : undefined;
 }
 
 /** The first number picks a key's filter page, and the second its bits in that page. */

@@ -1,7 +1,6 @@
 import { HOUR_MS } from '../../core/limits.ts';
 import { sum } from '../../core/sum.ts';
 import { byKey, type Row, type Run, runTime } from './run.ts';
-import { firstAtOrAfter } from './run-reader.ts';
 
 // What a table's runs mean together, and which of them to merge. Nothing here reads a store or a clock.
 
@@ -187,8 +186,8 @@ export async function* mergeRows(sources: AsyncIterable<Row[]>[], shape: TableKi
     const merged: Row[] = [];
     let bound = through;
     for (const input of inputs) {
-      const end = (input.rows[input.at] as Row).key < bound ? firstAtOrAfter(input.rows, bound, input.at) : input.at;
-      while (input.at < end) merged.push(input.rows[input.at++] as Row);
+      const { rows } = input;
+      while (input.at < rows.length && (rows[input.at] as Row).key < bound) merged.push(rows[input.at++] as Row);
       if (input === limiting && shape === 'queue') bound = before;
     }
     merged.sort(byKey);

@@ -110,7 +110,7 @@ export class Table {
     for (;;) {
       const [journal, record] = await Promise.all([
         zookeeper.stat(this.#journal, options),
-        readRecord<Manifest>(zookeeper, this.path, { ...options, fresh: false }),
+        readRecord<Manifest>(zookeeper, this.path, { watch: options.watch, ...deadline }),
       ]);
       if (!journal || !record) return this.#queue.missing(this.path, deadline);
       const { value: manifest, version } = record;
@@ -171,7 +171,7 @@ export class Table {
   /** Gives the ops that append some rows inside ZooKeeper. `count` is how many things that adds, or takes away. */
   inline(rows: Row[], count: number): Op[] {
     const { run, bytes } = this.#encode(rows);
-    return this.#append({ ...run, count }, bytes);
+    return this.#append({ count, ...run }, bytes);
   }
 
   /** Prepares an append, which goes through S3 if it is larger than `inlineBytes`. Call `appended` once it commits. */
@@ -185,7 +185,7 @@ export class Table {
     const object = inline ? undefined : await new StagedObject(queue, this.keyOf(run.id), bytes).put(deadline);
     const ops = (): Op[] => {
       this.#requireFresh(run);
-      return this.#append({ ...run, count }, inline ? bytes : undefined);
+      return this.#append({ count, ...run }, inline ? bytes : undefined);
     };
     return Object.assign(ops, { object });
   }
@@ -311,7 +311,7 @@ export class Table {
     const queue = this.#queue;
     const keep = this.#keep;
     const id = newRunId(await queue.now(queue.deadline(signal)));
-    const writer = new RunWriter(id, this.kind.filtered ? rows : 0);
+    const writer = new RunWriter(id, this.kind.filtered ? rows : 0, KEEP_BYTES);
     const options = { once: true, windowBytes: Math.min(SCAN_BYTES / 8, (2 * SCAN_BYTES) / inputs.runs.length) };
     let run: Run | undefined;
     async function* bytes(): AsyncIterable<Buffer> {
@@ -385,7 +385,7 @@ export class Table {
   }
 
   #encode(rows: Row[], id = newRunId(this.#queue.clock.earliest())): { run: Run; bytes: Buffer } {
-    const writer = new RunWriter(id, this.kind.filtered ? rows.length : 0);
+    const writer = new RunWriter(id, this.kind.filtered ? rows.length : 0, sum(rows, sizeOf));
     for (const row of rows.toSorted(byKey)) writer.add(row);
     return { run: writer.end(), bytes: writer.take() };
   }
