@@ -61,9 +61,11 @@ export class BackgroundTasks {
 
   /** Asks for the entry of the first claim. ZooKeeper answers in order, so after the claim's write that would wait for a sync. */
   locate({ before }: PartitionSnapshot, claims: Claim[]): void {
-    const { priority = 0, offsets: [offset = -1] = [] } = claims[0]?.parts[0] ?? {};
-    const { index, log } = this.#partition.reader(priority);
-    if (offset < (before.ledger.copiedTo[priority] ?? 0) || index.known(offset)) return;
+    const part = claims[0]?.parts[0];
+    if (!part) return;
+    const offset = part.offsets[0] as number;
+    const { index, log } = this.#partition.reader(part.priority);
+    if (offset < (before.ledger.copiedTo[part.priority] ?? 0) || index.known(offset)) return;
     log.queue.stores.cache.expect(log.path);
     // A failure is left for the fetch of the message to meet again.
     index.find(offset, this.#partition.queue.deadline()).catch(() => {});

@@ -243,8 +243,10 @@ class Search {
   atFrontier(priority: number): boolean {
     const { ledger } = this.#change;
     const end = this.#view.ends[priority] ?? 0;
-    let horizon = end > 0 ? (this.#view.horizon?.(priority) ?? Infinity) : Infinity;
-    for (let offset = frontierOf(ledger, priority); offset < end; offset++) {
+    const frontier = frontierOf(ledger, priority);
+    if (frontier >= end) return true;
+    let horizon = this.#view.horizon?.(priority) ?? Infinity;
+    for (let offset = frontier; offset < end; offset++) {
       if (passCancelled(this.#change, priority, this.#view.cancelled)) continue;
       if (this.#builder.room === 0) {
         this.result.more ||= this.#ordering !== 'strict';

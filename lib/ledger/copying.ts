@@ -1,12 +1,16 @@
+import { sum } from '../core/sum.ts';
 import { whileLocked } from '../storage/exclusive-job.ts';
-import { type Located, MESSAGE_BYTES } from '../storage/log/log-reader.ts';
+import type { Located } from '../storage/log/log-reader.ts';
 import { isIntact } from '../storage/messages/segment.ts';
-import type { Row } from '../storage/tables/run.ts';
+import { type Row, sizeOf } from '../storage/tables/run.ts';
 import { copyRows } from './copies.ts';
 import { COPYING, hasScatteredBacklogs } from './lag.ts';
 import type { Ledger } from './ledger.ts';
 import { backlogKeysOf, groupKeyOf, LogProgress } from './log-progress.ts';
 import type { Partition } from './partition.ts';
+
+/** Roughly what a row holds beside its bytes. */
+const ROW_BYTES = 300;
 
 /**
  * Copies the unfinished messages of a log that come before an offset, and gives whether it did. It stops at a message that
@@ -103,8 +107,9 @@ async function unfinishedRows(
       if (backlog ? !isIntact(message) : mayWait || groupKeyOf(reader, located) === undefined)
         return { rows, stoppedAt: offset };
       if (!backlog) continue;
-      rows.push(...copyRows({ group: backlog.group, priority, offset, message }));
-      bytes += message.body.length + MESSAGE_BYTES;
+      const own = copyRows({ group: backlog.group, priority, offset, message });
+      rows.push(...own);
+      bytes += sum(own, (row) => sizeOf(row) + ROW_BYTES);
     }
     [pending, pendingBytes] = [[], 0];
     if (next < to && (bytes >= COPYING.runBytes || next - from >= COPYING.messagesPerRun))

@@ -8,7 +8,7 @@ export const COPYING = {
   /** Groups that are this far behind the frontier are copied. It is well within the cache, which so serves the copy. */
   lagBytes: 12 * 1024 * 1024,
   /** One run is sorted in memory. */
-  runBytes: 16 * 1024 * 1024,
+  runBytes: 12 * 1024 * 1024,
   messagesPerLookUp: 2000,
   messagesPerRun: 200_000,
   /** The search for another group takes this long to draw `lagBytes` ahead of groups that stand still. */

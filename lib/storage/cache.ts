@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache';
 import { unlessAborted } from '../core/abort.ts';
 import type { Deadline } from '../core/deadline.ts';
+import { limitGarbage } from '../core/garbage.ts';
 import { MINUTE_MS } from '../core/limits.ts';
 
 const CACHE_BYTES = 64 * 1024 * 1024;
@@ -38,6 +39,7 @@ export class Cache {
   }
 
   set(key: string, cached: Cached): void {
+    limitGarbage();
     this.#items.set(key, cached);
   }
 
@@ -65,6 +67,7 @@ export class Cache {
 
   /** Lets callers that want the same bytes at once share a request. Each keeps its own deadline, and asks again if that one fails. */
   fetch(key: string, deadline: Deadline, request: () => Promise<Buffer | undefined>): Promise<Buffer | undefined> {
+    limitGarbage();
     const { endsAt = Infinity, signal } = deadline;
     const other = this.#fetching.get(key);
     if (other && other.endsAt <= endsAt) return unlessAborted(signal, other.bytes).catch(request);

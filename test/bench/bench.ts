@@ -12,9 +12,8 @@ export class Bench {
   #tiny;
   #queues = [];
 
-  constructor(servers, { tiny, rounds, sizes, workerHeap }) {
+  constructor(servers, { tiny, rounds, sizes }) {
     this.servers = servers;
-    this.workerFlags = workerHeap ? [`--max-heap-size=${workerHeap}`] : [];
     this.rounds = tiny ? 1 : rounds;
     this.sizes = tiny ? ['tiny'] : sizes;
     this.#tiny = tiny;

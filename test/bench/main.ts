@@ -67,10 +67,6 @@ const options = new Command('npm run bench --')
   .addOption(
     new Option('--sizes <sizes...>', 'of the cases about scale').choices(['tenth', 'full']).default(['tenth', 'full']),
   )
-  .option(
-    '--worker-heap <mb>',
-    'the size to which V8 fits the heap of a worker in those cases, as in a small container',
-  )
   .option('--rounds <n>', 'samples of each contender, after one to warm up', Number, 5)
   .option('--tiny', 'a quick pass that only shows that the benchmark works')
   .option('--chart <file>', 'where to write the chart of drain rate against backlog, as SVG')

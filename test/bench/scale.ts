@@ -85,7 +85,7 @@ class Trial {
   work(queues, settings) {
     const names = [queues].flat().map(({ name }) => name);
     const all = { root: this.root, queues: names, ...settings };
-    return this.servers.startProcess('checked-worker.js', all, this.#bench.workerFlags);
+    return this.servers.startProcess('checked-worker.js', all);
   }
 
   /** The requests and bytes that ZooKeeper itself says it received during `work`, with the time and this process's CPU. */

@@ -82,8 +82,8 @@ export class Servers {
   }
 
   /** Runs a file of processes/, and gives the first thing that it reports. */
-  async startProcess(name, settings, execArgv = []) {
-    const child = fork(join(import.meta.dirname, 'processes', name), [JSON.stringify(settings)], { execArgv });
+  async startProcess(name, settings) {
+    const child = fork(join(import.meta.dirname, 'processes', name), [JSON.stringify(settings)], { execArgv: [] });
     const { exited, stop } = this.adopt(child);
     const died = exited.then(() => Promise.reject(new Error(`${name} ended early.`)));
     const [report] = await Promise.race([once(child, 'message'), died]);

@@ -55,6 +55,8 @@ globalThis.Date = new Proxy(TrueDate, {
 });
 
 function gauges() {
+  // Buffers are freed in the background after a collection, and a second one waits for that.
+  globalThis.gc?.();
   globalThis.gc?.();
   const { heapUsed, arrayBuffers } = process.memoryUsage();
   const sockets = readdirSync('/dev/fd').filter((fd) =>
