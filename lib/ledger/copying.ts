@@ -22,11 +22,13 @@ export async function copyBefore(
   to: number,
   signal?: AbortSignal,
 ): Promise<boolean> {
-  const copied = await whileLocked(partition.queue, `${partition.index}.copy`, signal, async () => {
+  const { queue } = partition;
+  const copied = await whileLocked(queue, `${partition.index}.copy`, signal, async () => {
     for (;;) {
-      const { ledger } = await partition.ledger.read(partition.queue.deadline(signal));
+      const { ledger } = await partition.ledger.read(queue.deadline(signal));
       if ((ledger.copiedTo[priority] ?? 0) >= to) return true;
-      if (!(await copySome(partition, ledger, priority, to, signal))) return false;
+      const step = (): Promise<boolean> => copySome(partition, ledger, priority, to, signal);
+      if (!(await queue.stores.turns.copies.run(1, signal, step))) return false;
     }
   });
   return copied === true;

@@ -4,7 +4,7 @@ import type { Deadline } from '../core/deadline.ts';
 import { limitGarbage } from '../core/garbage.ts';
 import { MINUTE_MS } from '../core/limits.ts';
 
-const CACHE_BYTES = 64 * 1024 * 1024;
+const CACHE_BYTES = 48 * 1024 * 1024;
 /** The most that one reader fetches ahead of its need. All readers together take at most half of the cache. */
 const READ_AHEAD_BYTES = 8 * 1024 * 1024;
 const WRITTEN_BYTES = 4 * 1024 * 1024;

@@ -3,6 +3,7 @@ import { BucketlineError, hasCode } from '../core/errors.ts';
 import { parseInput } from '../core/input.ts';
 import { type Logger, silent } from '../core/logger.ts';
 import { decodeRecord, encodeRecord, FORMAT } from '../core/record.ts';
+import { Semaphore } from '../core/semaphore.ts';
 import { S3Store } from '../s3/index.ts';
 import { CommitMarkers } from '../zookeeper/commit-markers.ts';
 import { ZooKeeper } from '../zookeeper/index.ts';
@@ -10,6 +11,8 @@ import { Cache } from './cache.ts';
 import { Checkpoints } from './checkpoints.ts';
 import { type ConnectOptions, connectEnvironment, connectOptionsSchema } from './connect-options.ts';
 import { Pairing } from './pairing.ts';
+
+const TIMER_MOVE_BYTES = 8 * 1024 * 1024;
 
 /** The clients of the two stores, as one connection has them. */
 export interface Stores {
@@ -19,6 +22,8 @@ export interface Stores {
   pairing: Pairing;
   checkpoints: Checkpoints;
   cache: Cache;
+  /** The logs take turns at this work, or its memory and its time would grow with their number. Moves weigh their bytes. */
+  turns: Record<'timerMoves' | 'copies', Semaphore>;
   logger: Logger;
   /** The time that one call may take. */
   timeoutMs: number;
@@ -46,7 +51,8 @@ export async function openStores(options: ConnectOptions, variables = process.en
     const s3 = new S3Store({ bucket, client: given.s3, timeoutMs, afterStalls: zookeeper.afterStalls });
     const clients = { zookeeper, s3, pairing: new Pairing(zookeeper, s3, timeoutMs), logger, timeoutMs };
     const checkpoints = new Checkpoints(clients);
-    return { ...clients, markers: new CommitMarkers(zookeeper), checkpoints, cache: new Cache() };
+    const turns = { timerMoves: new Semaphore(TIMER_MOVE_BYTES), copies: new Semaphore(1) };
+    return { ...clients, markers: new CommitMarkers(zookeeper), checkpoints, cache: new Cache(), turns };
   } catch (error) {
     await zookeeper.close();
     throw error;

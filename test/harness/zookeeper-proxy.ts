@@ -72,7 +72,15 @@ async function closeSession(upstream: string, handshake: Buffer): Promise<void> 
 
 /** A proxy on loopback that understands ZooKeeper's frames, and makes each fault one line of a test. */
 export async function zookeeperProxy(upstream = sharedServer()) {
-  const counts = { connections: 0, requests: 0, transactions: 0, reads: 0, notifications: 0, largestFrame: 0 };
+  const counts = {
+    connections: 0,
+    refused: 0,
+    requests: 0,
+    transactions: 0,
+    reads: 0,
+    notifications: 0,
+    largestFrame: 0,
+  };
   const cuts = new Set<() => void>();
   const hooks = new Set<Hook>();
   const sessions = new Map<string, Buffer>();
@@ -109,7 +117,10 @@ export async function zookeeperProxy(upstream = sharedServer()) {
   }
 
   function serve(client: Socket) {
-    if (refusing) return void client.resetAndDestroy();
+    if (refusing) {
+      counts.refused++;
+      return void client.resetAndDestroy();
+    }
     counts.connections++;
     const server = dial(upstream);
     const sent = new Map<number, { request: ProxiedRequest; verdict: Verdict }>();

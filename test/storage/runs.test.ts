@@ -10,9 +10,14 @@ const keyOf = (number) => String(number).padStart(7, '0');
 /** A run in memory, with the ranges that have been asked of it. */
 function stored(rows, damage = (bytes) => bytes) {
   const writer = new RunWriter(newRunId(1), rows.length);
-  for (const row of rows) writer.add(row);
+  const pieces = [];
+  for (const [index, row] of rows.entries()) {
+    writer.add(row);
+    // As a merge does, and mostly in the middle of a block.
+    if (index % 7 === 0) pieces.push(writer.take());
+  }
   const run = writer.end();
-  const bytes = damage(writer.take());
+  const bytes = damage(Buffer.concat([...pieces, writer.take()]));
   const requests = [];
   const source = async (start, end) => {
     requests.push(end - start);

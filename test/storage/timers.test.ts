@@ -220,3 +220,24 @@ test('a table with too many runs refuses delayed messages, and other messages st
   expect(await drained(queue)).toEqual(['now', ...numbers(16)]);
   expect(await codeOf(queue.enqueue('c', { delayMs: HOUR }))).toBe('no error');
 });
+
+test('the logs of one connection take turns to move what is due', async () => {
+  const { s3, queue, direct, travelTo } = await proxiedQueue();
+  const body = Buffer.alloc(100_000);
+  for (let priority = 0; priority < 6; priority++)
+    await direct.enqueueBatch(numbers(19).map(() => ({ body, priority, delayMs: HOUR })));
+  await travelTo(Date.now() + 2 * HOUR);
+  const moving = new Set();
+  let most = 0;
+  // A move is under way from its first read of a log's timers until it stores a segment of that log.
+  s3.onRequest(({ method, key }) => {
+    const [, priority] = (method === 'GET' ? /\.0\.(\d)\.timers$/ : /^q\/\w+\/0\/(\d)\//).exec(key) ?? [];
+    if (priority && method === 'GET') most = Math.max(most, moving.add(priority).size);
+    else moving.delete(priority);
+  });
+  const priorities = await drained(queue, ({ priority }) => priority);
+  expect(priorities).toHaveLength(6 * 19);
+  expect(priorities).toEqual(priorities.toSorted().reverse());
+  expect(most).toBeGreaterThan(0);
+  expect(most).toBeLessThanOrEqual(4);
+});

@@ -37,7 +37,8 @@ test('cut off from the server, a session is given up before anyone can see its n
   const session = await zk.session();
   await zk.commit([ephemeral('/a')]);
   proxy.down();
-  await until(() => expect(zk.get('/', within(10))).rejects.toThrow());
+  // A write to a connection that is not yet known to be cut would have an unknown outcome.
+  await until(() => expect(proxy.counts.refused).toBeGreaterThan(0));
 
   const waiting = zk.commit([create('/b')], { session, ...within(60_000) }).catch((error) => error);
   await until(async () => expect(await other.stat('/a')).toBeUndefined());

@@ -18,10 +18,11 @@ export async function moveDue(log: Log, signal?: AbortSignal, dueBy = Infinity):
   const { queue, timers } = log;
   const now = Math.min(await queue.now(queue.deadline(signal)), dueBy);
   for (;;) {
-    const deadline = queue.deadline(signal);
-    const { nextDue } = await timers.summary(deadline);
+    const { nextDue } = await timers.summary(queue.deadline(signal));
     if (nextDue > now) return nextDue;
-    await moveSome(log, now, deadline);
+    await queue.stores.turns.timerMoves.run(timers.bytesToMove(now), signal, () =>
+      moveSome(log, now, queue.deadline(signal)),
+    );
   }
 }
 
@@ -41,7 +42,8 @@ export async function catchUp(log: Log, time: number, deadline: Deadline): Promi
       // `time` may be a little ahead of ZooKeeper's clock, and no message may move early.
       const aheadMs = time - queue.clock.earliest();
       if (aheadMs > 0) await sleep(Math.min(aheadMs, CATCH_UP_MS));
-      await moveSome(log, time, half);
+      const patience = AbortSignal.timeout(Math.ceil(Math.min(CATCH_UP_MS, Math.max(0, timeLeft(half)))));
+      await queue.stores.turns.timerMoves.run(timers.bytesToMove(time), patience, () => moveSome(log, time, half));
     }
   } catch (error) {
     queue.stores.logger.debug({ queue: queue.name, error: messageOf(error) }, 'Due messages were left to a consumer');

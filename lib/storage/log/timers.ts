@@ -16,7 +16,7 @@ import {
 } from '../messages/segment.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
 import type { Row, Run } from '../tables/run.ts';
-import { RunReader } from '../tables/run-reader.ts';
+import { RunReader, type ScanOptions } from '../tables/run-reader.ts';
 import { Table, tableCreation } from '../tables/table.ts';
 import {
   type Cursor,
@@ -29,7 +29,7 @@ import {
   type TableKind,
   type TableRun,
 } from '../tables/table-rules.ts';
-import { SCAN_BYTES, type TableSnapshot } from '../tables/table-snapshot.ts';
+import type { TableSnapshot } from '../tables/table-snapshot.ts';
 
 /** Merges are rare here. Moving messages to the log reads each byte once however many runs there are, and a merge adds a read. */
 export const KIND: TableKind = { shape: 'queue', filtered: false, foldAt: 128, mergeAt: 16 };
@@ -37,6 +37,7 @@ export const KIND: TableKind = { shape: 'queue', filtered: false, foldAt: 128, m
 const READ_AHEAD_MS = 5000;
 /** A run that cannot be read is tried this often until its messages are surely due. */
 const REREAD_MS = MINUTE_MS;
+const REQUEST_BYTES = 32 * 1024;
 const LOST_RANGES_KEPT = 1000;
 /** A move passes over no more void rows than this. */
 const VOID_PER_MOVE = { rows: 20_000, bytes: 16 * 1024 * 1024 };
@@ -183,11 +184,28 @@ export class Timers {
     return owners.filter((row) => !marked.has(idOf(row))).map(({ owns }) => owns as string);
   }
 
+  /** About what a move would read, if the rows of each run are spread evenly over its times. A request counts as some bytes. */
+  bytesToMove(dueBy: number): number {
+    const snapshot = this.table.last;
+    const bytes = sum(snapshot?.runs ?? [], (run) => {
+      const { next } = cursorOf((snapshot as TableSnapshot).manifest, run);
+      const share = Math.min(1, (dueBy - next + 1) / (run.latest - run.earliest + 1));
+      return next > dueBy ? 0 : REQUEST_BYTES + Math.ceil(share * run.bytes);
+    });
+    return Math.min(bytes, 2 * LIMITS.segmentBytes);
+  }
+
   /** Reads one segment's worth of the messages that are due by a time. `snapshot` may have only some of the table's runs. */
   async first(snapshot: TableSnapshot, dueBy: number, deadline: Deadline): Promise<Taking> {
     const due = snapshot.runs.filter((run) => cursorOf(snapshot.manifest, run).next <= dueBy);
     const readings = due.map((run) => new RunReading(this.table.name, snapshot, run));
-    const options = { windowBytes: SCAN_BYTES / Math.max(8, due.length), aheadTo: dueKey(dueBy + READ_AHEAD_MS) };
+    // What many logs read ahead beyond their shares would leave the cache before their next turns.
+    const scanBytes = Math.max(LIMITS.segmentBytes, this.#queue.stores.cache.shareOf(this.table.path));
+    const options = {
+      windowBytes: scanBytes / Math.max(8, due.length),
+      aheadTo: dueKey(dueBy + READ_AHEAD_MS),
+      ownFrom: '',
+    };
     const sources = readings.map((reading) => reading.rows(options, deadline));
 
     const taken = new Set<Row>();
@@ -267,7 +285,7 @@ class RunReading {
     this.#snapshot = snapshot;
   }
 
-  async *rows(options: { windowBytes: number; aheadTo: string }, deadline: Deadline): AsyncIterable<Row[]> {
+  async *rows(options: ScanOptions, deadline: Deadline): AsyncIterable<Row[]> {
     const onLost = this.#standIns.bind(this);
     for await (const rows of this.#snapshot.rowsOf(this.run, { ...options, onLost }, () => deadline)) {
       this.#seen.push(...rows);

@@ -132,13 +132,10 @@ export class RunReader {
       const window = [block.pointerAt(index)];
       const { start } = block.pointerAt(index);
       const readsAhead = level === 1 && !this.#cache.has(this.#cacheKey(start));
-      for (
-        let next = index + 1;
-        readsAhead && next <= last && block.pointerAt(next).end - start <= windowBytes;
-        next++
-      ) {
-        if (aheadTo !== undefined && keyAt(next - 1) >= aheadTo) break;
-        window.push(block.pointerAt(next));
+      for (let next = index + 1; readsAhead && next <= last; next++) {
+        const pointer = block.pointerAt(next);
+        if (pointer.end - start > windowBytes || (aheadTo !== undefined && keyAt(next - 1) >= aheadTo)) break;
+        window.push(pointer);
       }
       for (const child of await this.#parts(window, options.once)) {
         const childFirst = index === 0 ? first : block.pointerAt(index - 1).rowsEnd;

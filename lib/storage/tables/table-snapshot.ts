@@ -7,9 +7,6 @@ import { hashOf, type Row } from './run.ts';
 import { RunReader, type ScanOptions } from './run-reader.ts';
 import { cursorOf, type Manifest, mergeRows, type TableKind, type TableRun } from './table-rules.ts';
 
-/** What a scan may fetch ahead from all its runs together. */
-export const SCAN_BYTES = 8 * 1024 * 1024;
-
 /** A table's two znodes as they were at one moment. */
 interface TableState {
   manifest: Manifest;

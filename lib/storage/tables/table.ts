@@ -26,11 +26,13 @@ import {
   type TableKind,
   type TableRun,
 } from './table-rules.ts';
-import { SCAN_BYTES, TableSnapshot } from './table-snapshot.ts';
+import { TableSnapshot } from './table-snapshot.ts';
 
 /** A run is committed within this time of its beginning or never, so the sweeper may delete an older one that no table has. */
 const COMMIT_WITHIN_MS = 50 * MINUTE_MS;
 
+/** What a merge may fetch ahead from all its runs together. */
+const SCAN_BYTES = 8 * 1024 * 1024;
 const KEEP_BYTES = 256 * 1024;
 
 export const JOURNAL = {
@@ -312,7 +314,7 @@ export class Table {
     const keep = this.#keep;
     const id = newRunId(await queue.now(queue.deadline(signal)));
     const writer = new RunWriter(id, this.kind.filtered ? rows : 0, KEEP_BYTES);
-    const options = { once: true, windowBytes: Math.min(SCAN_BYTES / 8, (2 * SCAN_BYTES) / inputs.runs.length) };
+    const options = { once: true, windowBytes: SCAN_BYTES / Math.max(8, inputs.runs.length) };
     let run: Run | undefined;
     async function* bytes(): AsyncIterable<Buffer> {
       for await (const merged of gathered(inputs.rows(options, () => queue.deadline(signal)))) {

@@ -1,0 +1,37 @@
+import { setImmediate as turn } from 'node:timers/promises';
+import { expect, test } from 'vitest';
+import { Semaphore } from '../../lib/core/semaphore.ts';
+
+/** Callers that hold their weights until they are ended. */
+function callers(capacity) {
+  const semaphore = new Semaphore(capacity);
+  const ends = new Map();
+  const call = (name, weight, signal = undefined) =>
+    semaphore
+      .run(weight, signal, () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })))
+      .catch((error) => error);
+  const started = () => turn().then(() => [...ends.keys()].join(''));
+  return { call, ends, started };
+}
+
+test('callers start in order as their weights fit, and one that is too heavy starts alone', async () => {
+  const { call, ends, started } = callers(10);
+  for (const [name, weight] of Object.entries({ a: 6, b: 4, c: 99, d: 1 })) call(name, weight);
+  expect(await started()).toBe('ab');
+  ends.get('a').resolve();
+  expect(await started()).toBe('ab');
+  ends.get('b').reject(new Error('It failed.'));
+  expect(await started()).toBe('abc');
+  ends.get('c').resolve();
+  expect(await started()).toBe('abcd');
+});
+
+test('a caller that gives up makes way for those behind it, and frees nothing that it did not hold', async () => {
+  const { call, started } = callers(10);
+  const controller = new AbortController();
+  const [, gaveUp] = [call('a', 6), call('b', 6, controller.signal), call('c', 4), call('d', 1)];
+  expect(await started()).toBe('a');
+  controller.abort('no longer wanted');
+  expect(await gaveUp).toBe('no longer wanted');
+  expect(await started()).toBe('ac');
+});
