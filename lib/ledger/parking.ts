@@ -26,7 +26,7 @@ export const PARKING = {
    * While new messages wait, parked groups that have failed get one start in this time, and up to `burst` that they have not
    * used. One costs as much as many new messages, since it reads S3 and writes three tables. One that succeeds earns its start back.
    */
-  retryEveryMs: 200,
+  retryEveryMs: 500,
   burst: 16,
   /** They also get no more than one claim in so many, or they would take all the time of a slow handler. */
   claimsPerRetry: 16,
