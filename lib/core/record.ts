@@ -4,6 +4,9 @@ import { BucketlineError } from './errors.ts';
 /** The version of everything that is written. What format 1 stored otherwise is read only by lib/upgrade. */
 export const FORMAT = 2;
 
+/** Shared, since even an empty Buffer takes about a hundred bytes. */
+export const NO_BYTES: Buffer = Buffer.alloc(0);
+
 const PREFIX_BYTES = 5;
 
 /** Puts the format version and a checksum in front of some bytes. */

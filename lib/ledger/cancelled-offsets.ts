@@ -1,8 +1,9 @@
 import type { Deadline } from '../core/deadline.ts';
+import { NO_BYTES } from '../core/record.ts';
 import { sum } from '../core/sum.ts';
 import { padded, TABLES } from '../storage/layout.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import { NO_BYTES, type Row } from '../storage/tables/run.ts';
+import type { Row } from '../storage/tables/run.ts';
 import { type Staged, Table } from '../storage/tables/table.ts';
 import type { TableKind } from '../storage/tables/table-rules.ts';
 import { withPrefix } from '../storage/tables/table-snapshot.ts';

@@ -24,25 +24,26 @@ export async function copyBefore(
 ): Promise<boolean> {
   const { queue } = partition;
   const copied = await whileLocked(queue, `${partition.index}.copy`, signal, async () => {
+    const step = (): Promise<number | undefined> => copySome(partition, priority, to, signal);
     for (;;) {
-      const { ledger } = await partition.ledger.read(queue.deadline(signal));
-      if ((ledger.copiedTo[priority] ?? 0) >= to) return true;
-      const step = (): Promise<boolean> => copySome(partition, ledger, priority, to, signal);
-      if (!(await queue.stores.turns.copies.run(1, signal, step))) return false;
+      const copiedTo = await queue.stores.turns.copies.run(1, signal, step);
+      if (copiedTo === undefined || copiedTo >= to) return copiedTo !== undefined;
     }
   });
   return copied === true;
 }
 
+/** Makes one run of copies. It gives the offset up to which the log is then copied, or nothing if it came no further. */
 async function copySome(
   partition: Partition,
-  ledger: Ledger,
   priority: number,
   to: number,
   signal?: AbortSignal,
-): Promise<boolean> {
+): Promise<number | undefined> {
   const { queue, copies } = partition;
+  const { ledger } = await partition.ledger.read(queue.deadline(signal));
   const copiedTo = ledger.copiedTo[priority] ?? 0;
+  if (copiedTo >= to) return copiedTo;
   const spans = [
     ...ledger.backlogs.filter((backlog) => backlog.priority === priority),
     ledger.parked.logs[priority] ?? [],
@@ -58,7 +59,7 @@ async function copySome(
     spans.reduce((highest, { last }) => Math.max(highest, last + 1), 0),
   );
   const { rows, stoppedAt = to } = await unfinishedRows(partition, priority, from, end, signal);
-  if (stoppedAt <= copiedTo) return false;
+  if (stoppedAt <= copiedTo) return undefined;
 
   const deadline = queue.deadline(signal);
   const staged = rows.length > 0 ? await copies.table.stage(rows, 0, 0, deadline) : undefined;
@@ -74,7 +75,7 @@ async function copySome(
   });
   if (!stored) await staged?.object?.abandon();
   else if (staged) copies.table.appended();
-  return stored;
+  return stored ? stoppedAt : undefined;
 }
 
 async function unfinishedRows(

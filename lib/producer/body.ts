@@ -5,13 +5,13 @@ import { requireBodySize } from '../core/enqueue-errors.ts';
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
 import { HOUR_MS, LIMITS } from '../core/limits.ts';
+import { NO_BYTES } from '../core/record.ts';
 import { markAsRead } from '../core/streams.ts';
 import type { Upload } from '../core/types.ts';
 import { newId, objectKey } from '../storage/layout.ts';
 import { type Objects, QUICK_WRITE_MS, SLOW_WRITE_MS } from '../storage/messages/objects.ts';
 import type { MessageHeader } from '../storage/messages/segment.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
-import { NO_BYTES } from '../storage/tables/run.ts';
 import type { BodySource, Draft } from './draft.ts';
 import type { StreamProgress, UploadSlots } from './upload-slots.ts';
 

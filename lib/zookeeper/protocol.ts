@@ -1,3 +1,4 @@
+import { NO_BYTES } from '../core/record.ts';
 // ZooKeeper's wire format: its frames, its error codes, its requests and their replies. node-zookeeper-client is not used
 // for these, because its generic records take a fifth of a busy worker's time, and it sends version 0 as "any version".
 
@@ -115,7 +116,6 @@ const WATCH_TYPES = { children: 1, data: 2 };
 const FAILED = -1;
 const ALL_PERMISSIONS = 31;
 const ANY_VERSION = -1;
-const EMPTY = Buffer.alloc(0);
 /** A request begins with its length, its number and its type. */
 const REQUEST_HEADER_BYTES = 12;
 /** Each op begins with its type, whether it is the last, and an error code. One more such header ends the list. */
@@ -169,7 +169,7 @@ function roomFor(request: ZooKeeperRequest, acl: Acl): number {
 
 function writeOp(writer: Writer, op: Op, { scheme, id }: Acl): void {
   writer.opHeader(OP_TYPES[op.op]).field(op.path);
-  if (op.op === 'create' || op.op === 'set') writer.field(op.data ?? EMPTY);
+  if (op.op === 'create' || op.op === 'set') writer.field(op.data ?? NO_BYTES);
   if (op.op === 'create') {
     // A list of one ACL, and then the node's mode.
     writer.int(1).int(ALL_PERMISSIONS).field(scheme).field(id);

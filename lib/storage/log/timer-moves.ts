@@ -3,9 +3,10 @@ import { messageOf } from '../../core/errors.ts';
 import { retryOnConflict } from '../../zookeeper/records.ts';
 import { newId } from '../layout.ts';
 import { encodeSegment } from '../messages/segment.ts';
+import type { TableSnapshot } from '../tables/table-snapshot.ts';
 import type { Log } from './log.ts';
 import { BucketWriter, publish } from './segment-writer.ts';
-import type { Summary } from './timers.ts';
+import { bytesDue, type Summary } from './timers.ts';
 
 /** A writer starts no further move after this long, so that a large backlog of timers does not hold up its caller. */
 const CATCH_UP_MS = 1000;
@@ -18,11 +19,10 @@ export async function moveDue(log: Log, signal?: AbortSignal, dueBy = Infinity):
   const { queue, timers } = log;
   const now = Math.min(await queue.now(queue.deadline(signal)), dueBy);
   for (;;) {
-    const { nextDue } = await timers.summary(queue.deadline(signal));
+    const snapshot = await timers.table.snapshot(queue.deadline(signal));
+    const { nextDue } = timers.summaryOf(snapshot);
     if (nextDue > now) return nextDue;
-    await queue.stores.turns.timerMoves.run(timers.bytesToMove(now), signal, () =>
-      moveSome(log, now, queue.deadline(signal)),
-    );
+    await moveInTurn(log, snapshot, now, signal, () => queue.deadline(signal));
   }
 }
 
@@ -33,22 +33,33 @@ export async function moveDue(log: Log, signal?: AbortSignal, dueBy = Infinity):
 export async function catchUp(log: Log, time: number, deadline: Deadline): Promise<Summary | undefined> {
   const { queue, timers } = log;
   const half = within(timeLeft(deadline) / 2, deadline.signal);
-  const stopAt = performance.now() + CATCH_UP_MS;
+  let patience: AbortSignal | undefined;
   try {
     for (;;) {
-      const summary = await timers.summary(half);
+      const snapshot = await timers.table.snapshot(half);
+      const summary = timers.summaryOf(snapshot);
       if (summary.nextDue > time) return summary;
-      if (performance.now() > stopAt) return undefined;
+      patience ??= AbortSignal.timeout(Math.ceil(Math.min(CATCH_UP_MS, Math.max(0, timeLeft(half)))));
       // `time` may be a little ahead of ZooKeeper's clock, and no message may move early.
       const aheadMs = time - queue.clock.earliest();
-      if (aheadMs > 0) await sleep(Math.min(aheadMs, CATCH_UP_MS));
-      const patience = AbortSignal.timeout(Math.ceil(Math.min(CATCH_UP_MS, Math.max(0, timeLeft(half)))));
-      await queue.stores.turns.timerMoves.run(timers.bytesToMove(time), patience, () => moveSome(log, time, half));
+      if (aheadMs > 0) await sleep(aheadMs, patience);
+      await moveInTurn(log, snapshot, time, patience, () => half);
     }
   } catch (error) {
     queue.stores.logger.debug({ queue: queue.name, error: messageOf(error) }, 'Due messages were left to a consumer');
     return undefined;
   }
+}
+
+/** Waits for the log's turn until `patience` ends. The move's deadline is taken only then. */
+function moveInTurn(
+  log: Log,
+  seen: TableSnapshot,
+  now: number,
+  patience: AbortSignal | undefined,
+  deadline: () => Deadline,
+): Promise<void> {
+  return log.queue.stores.turns.timerMoves.run(bytesDue(seen, now), patience, () => moveSome(log, now, deadline()));
 }
 
 /** Moves one segment's worth, unless another mover comes first. */

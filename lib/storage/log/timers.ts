@@ -95,7 +95,10 @@ export class Timers {
   }
 
   async summary(options: ReadOptions): Promise<Summary> {
-    const snapshot = await this.table.snapshot(options);
+    return this.summaryOf(await this.table.snapshot(options));
+  }
+
+  summaryOf(snapshot: TableSnapshot): Summary {
     const { manifest, runs, count, journal } = snapshot;
     const nextDue = runs.reduce((first, run) => Math.min(first, cursorOf(manifest, run).next), Infinity);
     this.lastSummary = {
@@ -184,20 +187,9 @@ export class Timers {
     return owners.filter((row) => !marked.has(idOf(row))).map(({ owns }) => owns as string);
   }
 
-  /** About what a move would read, if the rows of each run are spread evenly over its times. A request counts as some bytes. */
-  bytesToMove(dueBy: number): number {
-    const snapshot = this.table.last;
-    const bytes = sum(snapshot?.runs ?? [], (run) => {
-      const { next } = cursorOf((snapshot as TableSnapshot).manifest, run);
-      const share = Math.min(1, (dueBy - next + 1) / (run.latest - run.earliest + 1));
-      return next > dueBy ? 0 : REQUEST_BYTES + Math.ceil(share * run.bytes);
-    });
-    return Math.min(bytes, 2 * LIMITS.segmentBytes);
-  }
-
   /** Reads one segment's worth of the messages that are due by a time. `snapshot` may have only some of the table's runs. */
   async first(snapshot: TableSnapshot, dueBy: number, deadline: Deadline): Promise<Taking> {
-    const due = snapshot.runs.filter((run) => cursorOf(snapshot.manifest, run).next <= dueBy);
+    const due = runsDue(snapshot, dueBy);
     const readings = due.map((run) => new RunReading(this.table.name, snapshot, run));
     // What many logs read ahead beyond their shares would leave the cache before their next turns.
     const scanBytes = Math.max(LIMITS.segmentBytes, this.#queue.stores.cache.shareOf(this.table.path));
@@ -327,6 +319,19 @@ function lostRows(messages: StoredMessage[]): Manifest['lost'] {
     else ranges.push({ run, from: index, to: index + 1 });
   }
   return ranges;
+}
+
+function runsDue({ runs, manifest }: TableSnapshot, dueBy: number): TableRun[] {
+  return runs.filter((run) => cursorOf(manifest, run).next <= dueBy);
+}
+
+/** About what a move would read, if the rows of each run are spread evenly over its times. A request counts as some bytes. */
+export function bytesDue(snapshot: TableSnapshot, dueBy: number): number {
+  const bytes = sum(runsDue(snapshot, dueBy), (run) => {
+    const share = (dueBy - cursorOf(snapshot.manifest, run).next + 1) / (run.latest - run.earliest + 1);
+    return REQUEST_BYTES + Math.ceil(Math.min(1, share) * run.bytes);
+  });
+  return Math.min(bytes, 2 * LIMITS.segmentBytes);
 }
 
 export function voidsLeft({ manifest }: TableSnapshot): number {

@@ -1,10 +1,11 @@
 import type { Deadline } from '../../core/deadline.ts';
 import type { BucketlineError } from '../../core/errors.ts';
 import type { FailureText } from '../../core/handler-errors.ts';
+import { NO_BYTES } from '../../core/record.ts';
 import type { Op } from '../../zookeeper/index.ts';
 import { padded, TABLES } from '../layout.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
-import { NO_BYTES, type Row } from '../tables/run.ts';
+import type { Row } from '../tables/run.ts';
 import { UnreadableRun } from '../tables/run-reader.ts';
 import { type Staged, Table } from '../tables/table.ts';
 import type { TableKind } from '../tables/table-rules.ts';

@@ -1,7 +1,8 @@
 import type { Deadline } from '../../core/deadline.ts';
+import { NO_BYTES } from '../../core/record.ts';
 import { padded, TABLES } from '../layout.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
-import { NO_BYTES, type Row } from '../tables/run.ts';
+import type { Row } from '../tables/run.ts';
 import { type Staged, Table } from '../tables/table.ts';
 import type { TableKind } from '../tables/table-rules.ts';
 import { withPrefix } from '../tables/table-snapshot.ts';

@@ -2,9 +2,9 @@ import { crc32 } from 'node:zlib';
 import { BucketlineError } from '../../core/errors.ts';
 import { LIMITS } from '../../core/limits.ts';
 import type { FanInRef, TraceContext } from '../../core/message-types.ts';
-import { decodeRecord, encodeRecord } from '../../core/record.ts';
+import { decodeRecord, encodeRecord, NO_BYTES } from '../../core/record.ts';
 import type { SqsFields } from '../../core/sqs-types.ts';
-import { NO_BYTES, type Run } from '../tables/run.ts';
+import type { Run } from '../tables/run.ts';
 
 export interface MessageHeader extends TraceContext {
   id: string;

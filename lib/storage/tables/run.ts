@@ -1,4 +1,5 @@
 import { crc32 } from 'node:zlib';
+import { NO_BYTES } from '../../core/record.ts';
 import { newId, padded } from '../layout.ts';
 
 // The bytes of a sorted run: blocks of rows, a tree of index blocks among them, and a Bloom filter at the end. Every
@@ -40,7 +41,6 @@ export interface BlockPointer {
 /** A run of up to this size is read whole, and so needs no filter. */
 export const SMALL_RUN_BYTES = 32 * 1024;
 export const FILTER_PAGE_BYTES = 4096;
-export const NO_BYTES: Buffer = Buffer.alloc(0);
 
 const BLOCK_BYTES = 8 * 1024;
 const CHECKSUM_BYTES = 4;
