@@ -7,6 +7,7 @@ import { backlogName, type Change, frontierOf, type Ledger } from '../ledger/led
 import type { Partition } from '../ledger/partition.ts';
 import type { LogReader } from '../storage/log/log-reader.ts';
 import { moveDue } from '../storage/log/timer-moves.ts';
+import { TimerReadAhead } from '../storage/log/timer-read-ahead.ts';
 import type { Endings } from './endings.ts';
 import type { PartitionSnapshot } from './partition-watcher.ts';
 import type { ConsumerSession } from './session.ts';
@@ -34,6 +35,8 @@ export class BackgroundTasks {
   readonly #failedAt = new Map<string, number>();
   /** The backlogs whose failure this consumer stored. It retires those at once, and others only after a while. */
   readonly #ownFailures = new Set<string>();
+  /** By priority. */
+  readonly #timersAhead: TimerReadAhead[] = [];
   #loading = false;
   /** The reader of its last prefetch. */
   #reading: LogReader | undefined;
@@ -86,6 +89,14 @@ export class BackgroundTasks {
   /** The reader that would fetch ahead what is appended now, so that its GET does not wait for the handlers that are busy. */
   get readingAhead(): LogReader | undefined {
     return this.#reading?.wantsMore ? this.#reading : undefined;
+  }
+
+  /** For a consumer that will move the timers, and is going to stay until they are due. */
+  prefetchTimers({ timers, now }: PartitionSnapshot): void {
+    for (const { log, nextDue } of timers) {
+      this.#timersAhead[log.priority] ??= new TimerReadAhead(log, this.#session.signal);
+      this.#timersAhead[log.priority]?.expect(nextDue - now);
+    }
   }
 
   /**

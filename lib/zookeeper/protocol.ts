@@ -1,9 +1,9 @@
-import { NO_BYTES } from '../core/record.ts';
 // ZooKeeper's wire format: its frames, its error codes, its requests and their replies. node-zookeeper-client is not used
 // for these, because its generic records take a fifth of a busy worker's time, and it sends version 0 as "any version".
 
 import { BucketlineError } from '../core/errors.ts';
 import { quote } from '../core/input.ts';
+import { NO_BYTES } from '../core/record.ts';
 import type { Acl } from './config.ts';
 import type { Op, Read, ReadResult, Refusal, Stat, Znode } from './types.ts';
 

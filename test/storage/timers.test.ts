@@ -241,3 +241,20 @@ test('the logs of one connection take turns to move what is due', async () => {
   expect(most).toBeGreaterThan(0);
   expect(most).toBeLessThanOrEqual(4);
 });
+
+test('a waiting worker fetches delayed messages before they are due, and only those that soon are', async () => {
+  const { s3, queue, direct } = await proxiedQueue();
+  await direct.enqueue('far', { delayMs: DAY });
+  const isTimers = ({ method, key }) => method === 'GET' && key.endsWith('.timers');
+  const fetchedAt = [];
+  s3.onRequest((request) => void (isTimers(request) && fetchedAt.push(Date.now())));
+  const bodies = [];
+  queue.consume(async (message) => void bodies.push(await message.text()));
+  await until(async () => (await direct.stats()).workers === 1);
+  const due = Date.now() + 3500;
+  await direct.enqueue('soon', at(due));
+  await until(() => bodies.length > 0);
+  expect(bodies).toEqual(['soon']);
+  expect(fetchedAt).toHaveLength(1);
+  expect(fetchedAt[0]).toBeLessThan(due);
+});

@@ -34,10 +34,11 @@ import type { TableSnapshot } from '../tables/table-snapshot.ts';
 /** Merges are rare here. Moving messages to the log reads each byte once however many runs there are, and a merge adds a read. */
 export const KIND: TableKind = { shape: 'queue', filtered: false, foldAt: 128, mergeAt: 16 };
 /** What is due within this time is fetched together with what is due now. */
-const READ_AHEAD_MS = 5000;
+export const READ_AHEAD_MS = 5000;
 /** A run that cannot be read is tried this often until its messages are surely due. */
 const REREAD_MS = MINUTE_MS;
-const REQUEST_BYTES = 32 * 1024;
+/** What a request to a run counts as, beside the rows that it is for. */
+export const REQUEST_BYTES = 32 * 1024;
 const LOST_RANGES_KEPT = 1000;
 /** A move passes over no more void rows than this. */
 const VOID_PER_MOVE = { rows: 20_000, bytes: 16 * 1024 * 1024 };
@@ -321,11 +322,11 @@ function lostRows(messages: StoredMessage[]): Manifest['lost'] {
   return ranges;
 }
 
-function runsDue({ runs, manifest }: TableSnapshot, dueBy: number): TableRun[] {
+export function runsDue({ runs, manifest }: TableSnapshot, dueBy: number): TableRun[] {
   return runs.filter((run) => cursorOf(manifest, run).next <= dueBy);
 }
 
-/** About what a move would read, if the rows of each run are spread evenly over its times. A request counts as some bytes. */
+/** About what a move would read, if the rows of each run are spread evenly over its times. */
 export function bytesDue(snapshot: TableSnapshot, dueBy: number): number {
   const bytes = sum(runsDue(snapshot, dueBy), (run) => {
     const share = (dueBy - cursorOf(snapshot.manifest, run).next + 1) / (run.latest - run.earliest + 1);
