@@ -16,9 +16,8 @@ import type { QueueMetadata } from '../storage/queue-metadata.ts';
 import { UnreadableRun } from '../storage/tables/run-reader.ts';
 import type { Op } from '../zookeeper/index.ts';
 
-/** A message may be large, or bring a fan-in's arrival and a large body's intent into the transaction. A plain one does not. */
-const PER_COMMIT = { any: 100, plain: 1000 };
-const PLAIN_BYTES = 16 * 1024;
+/** A message may bring a fan-in's arrival and a large body's intent into the transaction. A plain one does not. */
+const PER_COMMIT = { any: 100, plain: 1000, bytes: 4 * 1024 * 1024 };
 
 /** How fan-ins hear that a message has ended. */
 export interface Arrivals {
@@ -86,14 +85,8 @@ export class Endings {
 
   /** Blocks the group of each exhausted head, or moves the head to the dead letters, as the queue's settings say. */
   async retire(partition: Partition, backlogs: GroupBacklog[], signal?: AbortSignal): Promise<void> {
-    const isPlain = ({ group, priority, first }: GroupBacklog): boolean => {
-      const header = partition.cached({ group, priority, offsets: [first] })?.[0]?.header;
-      return !!header && !header.fanIn && !header.object && !header.lost && header.size <= PLAIN_BYTES;
-    };
-    for (const left = [...backlogs]; left.length > 0; ) {
-      const count = left.slice(0, PER_COMMIT.plain).every(isPlain) ? PER_COMMIT.plain : PER_COMMIT.any;
-      await this.#retire(partition, left.splice(0, count), false, signal);
-    }
+    for (const left = [...backlogs]; left.length > 0; )
+      await this.#retire(partition, left.splice(0, countForCommit(partition, left)), false, signal);
   }
 
   /** Moves the first of some failed heads to the dead letters whatever the settings. Gives how many: none if one has moved on. */
@@ -195,4 +188,16 @@ export class Endings {
     const facts = { partition: partition.index, priority, offset, attempts, error, stack, at: queue.clock.latest() };
     return { backlog, letter: { message: await this.#objects.duplicate(message, signal), ...facts }, ...ending };
   }
+}
+
+/** How many of some heads one commit retires. Their letters are all in memory at once, and several times over. */
+function countForCommit(partition: Partition, backlogs: GroupBacklog[]): number {
+  let [bytes, most] = [0, PER_COMMIT.plain];
+  const over = backlogs.findIndex((backlog, index) => {
+    const { header, body } = partition.cachedHead(backlog) ?? {};
+    if (!header || header.fanIn || header.object || header.lost) most = PER_COMMIT.any;
+    bytes += body?.length ?? 0;
+    return index >= most || (index > 0 && bytes > PER_COMMIT.bytes);
+  });
+  return over === -1 ? backlogs.length : over;
 }

@@ -2,6 +2,7 @@ import type { Deadline } from '../core/deadline.ts';
 import { sleep } from '../core/deadline.ts';
 import { hasCode } from '../core/errors.ts';
 import { Notifier, REREAD_MS } from '../core/notifier.ts';
+import { sum } from '../core/sum.ts';
 import type { Claimed } from '../ledger/claim.ts';
 import { claim } from '../ledger/claim.ts';
 import type { Claim, Demand } from '../ledger/claim-builder.ts';
@@ -78,8 +79,8 @@ export interface SharedParts {
   leaveIdleLists(): Promise<void>;
 }
 
-/** Every write carries the exhausted messages that have not been retired yet, so claims wait while there are this many. */
-const EXHAUSTED_AT_ONCE = 500;
+/** Until exhausted messages are retired, every write carries them and the cache keeps them. So claims wait at these bounds. */
+const EXHAUSTED_AT_ONCE = { messages: 500, bytes: 4 * 1024 * 1024 };
 const NOTHING_CLAIMED: Claimed = { claims: [], loads: [], more: false, limited: false, paced: false };
 
 /** The loop of one consumer in one partition. Each turn stores its outcomes and its next claims in one write. */
@@ -391,8 +392,11 @@ export class PartitionConsumer {
     table?.folding.start();
     // The table learns from a snapshot that it has room again. If this read fails, so does the turn's next one.
     table?.snapshot(deadline).catch(() => {});
-    const exhausted = backlogs.reduce((sum, { state }) => sum + Number(state === 'exhausted'), 0);
-    return table || exhausted >= EXHAUSTED_AT_ONCE ? TIMING.foldingMs : 0;
+    const exhausted = backlogs.filter(({ state }) => state === 'exhausted');
+    const isFull =
+      exhausted.length >= EXHAUSTED_AT_ONCE.messages ||
+      sum(exhausted, (backlog) => this.partition.cachedHead(backlog)?.body.length ?? 0) >= EXHAUSTED_AT_ONCE.bytes;
+    return table || isFull ? TIMING.foldingMs : 0;
   }
 
   #noteSlowTurn(): void {

@@ -84,6 +84,10 @@ export class Partition extends PartitionLogs {
     return (await this.read({ group, of, priority, offsets: [first] }, deadline))[0] as StoredMessage;
   }
 
+  cachedHead({ group, priority, first }: GroupBacklog): StoredMessage | undefined {
+    return this.cached({ group, priority, offsets: [first] })?.[0];
+  }
+
   /** How many of some offsets lie in the part of the log that has been copied. */
   #copied({ priority, offsets }: Places): number {
     const copiedTo = this.ledger.last?.copiedTo[priority] ?? 0;
