@@ -91,11 +91,11 @@ export class BackgroundTasks {
     return this.#reading?.wantsMore ? this.#reading : undefined;
   }
 
-  /** For a consumer that will move the timers, and is going to stay until they are due. */
-  prefetchTimers({ timers, now }: PartitionSnapshot): void {
+  /** Has the timers fetched shortly before they are due, or calls that off if another consumer is going to move them. */
+  prefetchTimers({ timers, now }: PartitionSnapshot, isMover: boolean): void {
     for (const { log, nextDue } of timers) {
       this.#timersAhead[log.priority] ??= new TimerReadAhead(log, this.#session.signal);
-      this.#timersAhead[log.priority]?.expect(nextDue - now);
+      this.#timersAhead[log.priority]?.expect(isMover ? nextDue - now : Infinity);
     }
   }
 

@@ -314,8 +314,8 @@ export class PartitionConsumer {
 
     const timerDelayMs = this.idleList.second ? TIMING.standbyMoveDelayMs : 0;
     const movesTimers = receiver.accepting() && suspendedMs <= 0;
-    if (waits && movesTimers && timerDelayMs === 0 && watcher.watching !== 'none')
-      this.#background.prefetchTimers(snapshot);
+    const isFirst = timerDelayMs === 0 && watcher.watching !== 'none';
+    this.#background.prefetchTimers(snapshot, waits && movesTimers && isFirst);
     const dueAt = this.#background.start(snapshot, change, loads, movesTimers ? timerDelayMs : Infinity);
     const nextAt = Math.min(
       dueAt,

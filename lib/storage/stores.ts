@@ -1,6 +1,7 @@
 import { DEFAULT_TIMEOUT_MS, type Deadline, within } from '../core/deadline.ts';
 import { BucketlineError, hasCode } from '../core/errors.ts';
 import { parseInput } from '../core/input.ts';
+import { LIMITS } from '../core/limits.ts';
 import { type Logger, silent } from '../core/logger.ts';
 import { decodeRecord, encodeRecord, FORMAT } from '../core/record.ts';
 import { Semaphore } from '../core/semaphore.ts';
@@ -12,7 +13,8 @@ import { Checkpoints } from './checkpoints.ts';
 import { type ConnectOptions, connectEnvironment, connectOptionsSchema } from './connect-options.ts';
 import { Pairing } from './pairing.ts';
 
-const TIMER_MOVE_BYTES = 8 * 1024 * 1024;
+/** The most that one move of timers weighs. */
+export const MOVE_BYTES = 2 * LIMITS.segmentBytes;
 
 /** The clients of the two stores, as one connection has them. */
 export interface Stores {
@@ -22,7 +24,7 @@ export interface Stores {
   pairing: Pairing;
   checkpoints: Checkpoints;
   cache: Cache;
-  /** The logs take turns at this work, or its memory and its time would grow with their number. Moves weigh their bytes. */
+  /** Queues, and their logs, take turns at this work, or its memory would grow with their number. Moves weigh their bytes. */
   turns: Record<'timerMoves' | 'copies', Semaphore>;
   logger: Logger;
   /** The time that one call may take. */
@@ -51,7 +53,7 @@ export async function openStores(options: ConnectOptions, variables = process.en
     const s3 = new S3Store({ bucket, client: given.s3, timeoutMs, afterStalls: zookeeper.afterStalls });
     const clients = { zookeeper, s3, pairing: new Pairing(zookeeper, s3, timeoutMs), logger, timeoutMs };
     const checkpoints = new Checkpoints(clients);
-    const turns = { timerMoves: new Semaphore(TIMER_MOVE_BYTES), copies: new Semaphore(1) };
+    const turns = { timerMoves: new Semaphore(2 * MOVE_BYTES, MOVE_BYTES), copies: new Semaphore(1) };
     return { ...clients, markers: new CommitMarkers(zookeeper), checkpoints, cache: new Cache(), turns };
   } catch (error) {
     await zookeeper.close();

@@ -2,13 +2,18 @@ import { setImmediate as turn } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { Semaphore } from '../../lib/core/semaphore.ts';
 
-/** Callers that hold their weights until they are ended. */
-function callers(capacity) {
-  const semaphore = new Semaphore(capacity);
+/** Callers that hold their weights until they are ended. Those with a capital letter have another owner. */
+function callers(capacity, reserve = 0) {
+  const semaphore = new Semaphore(capacity, reserve);
   const ends = new Map();
   const call = (name, weight, signal = undefined) =>
     semaphore
-      .run(weight, signal, () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })))
+      .run(
+        name < 'a' ? 'other' : 'one',
+        weight,
+        signal,
+        () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })),
+      )
       .catch((error) => error);
   const started = () => turn().then(() => [...ends.keys()].join(''));
   return { call, ends, started };
@@ -34,4 +39,22 @@ test('a caller that gives up makes way for those behind it, and frees nothing th
   controller.abort('no longer wanted');
   expect(await gaveUp).toBe('no longer wanted');
   expect(await started()).toBe('ac');
+});
+
+test('owners take turns, however many callers one has waiting', async () => {
+  const { call, ends, started } = callers(1);
+  for (const name of 'abcdAB') call(name, 1);
+  for (const name of 'abAcB') {
+    await turn();
+    ends.get(name).resolve();
+  }
+  expect(await started()).toBe('abAcBd');
+});
+
+test('an owner whose work is stuck leaves the reserve to another, for one caller at a time', async () => {
+  const { call, ends, started } = callers(8, 4);
+  for (const [name, weight] of Object.entries({ a: 4, b: 4, c: 1, A: 3, B: 1 })) call(name, weight);
+  expect(await started()).toBe('abA');
+  ends.get('A').resolve();
+  expect(await started()).toBe('abAB');
 });

@@ -59,7 +59,8 @@ function moveInTurn(
   patience: AbortSignal | undefined,
   deadline: () => Deadline,
 ): Promise<void> {
-  return log.queue.stores.turns.timerMoves.run(bytesDue(seen, now), patience, () => moveSome(log, now, deadline()));
+  const { stores, name } = log.queue;
+  return stores.turns.timerMoves.run(name, bytesDue(seen, now), patience, () => moveSome(log, now, deadline()));
 }
 
 /** Moves one segment's worth, unless another mover comes first. */

@@ -15,6 +15,7 @@ import {
   type StoredMessage,
 } from '../messages/segment.ts';
 import type { QueueMetadata } from '../queue-metadata.ts';
+import { MOVE_BYTES } from '../stores.ts';
 import type { Row, Run } from '../tables/run.ts';
 import { RunReader, type ScanOptions } from '../tables/run-reader.ts';
 import { Table, tableCreation } from '../tables/table.ts';
@@ -332,7 +333,7 @@ export function bytesDue(snapshot: TableSnapshot, dueBy: number): number {
     const share = (dueBy - cursorOf(snapshot.manifest, run).next + 1) / (run.latest - run.earliest + 1);
     return REQUEST_BYTES + Math.ceil(Math.min(1, share) * run.bytes);
   });
-  return Math.min(bytes, 2 * LIMITS.segmentBytes);
+  return Math.min(bytes, MOVE_BYTES);
 }
 
 export function voidsLeft({ manifest }: TableSnapshot): number {
