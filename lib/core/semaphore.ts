@@ -2,35 +2,52 @@ import { unlessAborted } from './abort.ts';
 
 interface Ticket {
   weight: number;
-  admit(): void;
+  urgent: boolean;
+  admit?(): void;
+}
+
+/** Room beyond the capacity, which only some callers may use. */
+interface Reserves {
+  /** For an owner that has nothing running. So one whose work is stuck holds up no other. */
+  first?: number;
+  urgent?: number;
 }
 
 /**
- * Admits callers as far as their weights fit. Their owners take turns, and each owner's callers keep their order. One that
- * is heavier than the capacity runs alone.
+ * Admits callers as far as their weights fit. The owner that has least running goes next, equals take turns, and each
+ * owner's callers keep their order. One that is heavier than the capacity runs alone.
  */
 export class Semaphore {
   readonly #capacity: number;
-  readonly #reserve: number;
-  /** By owner, starting with the one whose turn it is. */
+  readonly #reserves: Required<Reserves>;
+  /** By owner, starting with the one that has waited longest for a turn. */
   readonly #waiting = new Map<string, Set<Ticket>>();
   readonly #usedBy = new Map<string, number>();
   #used = 0;
+  #usedAt = performance.now();
 
-  /** `reserve` is more room, for owners that have nothing running. So one whose work is stuck holds up no other. */
-  constructor(capacity: number, reserve = 0) {
+  constructor(capacity: number, { first = 0, urgent = 0 }: Reserves = {}) {
     this.#capacity = capacity;
-    this.#reserve = reserve;
+    this.#reserves = { first, urgent };
   }
 
-  async run<T>(owner: string, weight: number, signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
-    const ticket = { weight, admit: (): void => {} };
-    const admitted = new Promise<void>((resolve) => (ticket.admit = resolve));
+  /** How long it is since the last work ended, or 0 while some is running. */
+  get idleMs(): number {
+    return this.#used > 0 ? 0 : performance.now() - this.#usedAt;
+  }
+
+  async run<T>(
+    owner: string,
+    work: () => Promise<T>,
+    { weight = 1, urgent = false, signal }: { weight?: number; urgent?: boolean; signal?: AbortSignal } = {},
+  ): Promise<T> {
+    signal?.throwIfAborted();
+    const ticket: Ticket = { weight, urgent };
     const tickets = this.#waiting.get(owner) ?? new Set();
     this.#waiting.set(owner, tickets.add(ticket));
     this.#admit();
     try {
-      await unlessAborted(signal, admitted);
+      if (tickets.has(ticket)) await unlessAborted(signal, new Promise<void>((resolve) => (ticket.admit = resolve)));
       return await work();
     } finally {
       if (!tickets.delete(ticket)) this.#use(owner, -weight);
@@ -40,20 +57,30 @@ export class Semaphore {
   }
 
   #admit(): void {
-    // An owner that is served goes to the back, where this loop meets it again.
-    for (const [owner, tickets] of this.#waiting) {
-      const ticket = tickets.values().next().value as Ticket;
-      const isRunning = this.#usedBy.has(owner);
-      if (this.#used > 0 && this.#used + ticket.weight > this.#capacity + (isRunning ? 0 : this.#reserve)) {
-        if (isRunning) continue;
-        return;
-      }
+    for (let owner = this.#next(); owner !== undefined; owner = this.#next()) {
+      const tickets = this.#waiting.get(owner) as Set<Ticket>;
+      const ticket = firstOf(tickets);
       tickets.delete(ticket);
       this.#waiting.delete(owner);
       if (tickets.size > 0) this.#waiting.set(owner, tickets);
       this.#use(owner, ticket.weight);
-      ticket.admit();
+      ticket.admit?.();
     }
+  }
+
+  #next(): string | undefined {
+    let next: string | undefined;
+    let least = Infinity;
+    for (const [owner, tickets] of this.#waiting) {
+      const { weight, urgent } = firstOf(tickets);
+      const used = this.#usedBy.get(owner) ?? 0;
+      const reserve = used === 0 ? this.#reserves.first : urgent ? this.#reserves.urgent : 0;
+      const fits = this.#used === 0 || this.#used + weight <= this.#capacity + reserve;
+      // Nobody passes an owner that has nothing running, or light callers could keep a heavy one out for good.
+      if (used === 0) return fits ? owner : undefined;
+      if (fits && used < least) [next, least] = [owner, used];
+    }
+    return next;
   }
 
   #use(owner: string, weight: number): void {
@@ -61,5 +88,10 @@ export class Semaphore {
     if (used > 0) this.#usedBy.set(owner, used);
     else this.#usedBy.delete(owner);
     this.#used += weight;
+    this.#usedAt = performance.now();
   }
+}
+
+function firstOf(tickets: Set<Ticket>): Ticket {
+  return tickets.values().next().value as Ticket;
 }

@@ -10,7 +10,7 @@ import type { Runtime } from '../library/runtime.ts';
 import { untilNextOccurrence } from '../producer/schedules/timetable.ts';
 import { deliveryProxy } from '../push/connections.ts';
 import { signingKeys } from '../push/headers.ts';
-import { DeliveryLimiter } from '../push/limiter.ts';
+import { deliveryLimiter } from '../push/limiter.ts';
 import { deliverToTargets, divideRun, subscriptionsOf } from '../push/targets.ts';
 import { deadlineOf } from './runtime.ts';
 import { clearPendingWake, LeaderLock, wakeIfIdle } from './wake.ts';
@@ -57,7 +57,7 @@ async function lead(
   lingerMs: number,
 ): Promise<'idle' | 'over'> {
   const stop = new AbortController();
-  const limiter = new DeliveryLimiter();
+  const limiter = deliveryLimiter();
   let timeShort = false;
   let lookedAt = performance.now();
   const onTimeShort = (): void => {

@@ -26,7 +26,7 @@ export async function copyBefore(
   const copied = await whileLocked(queue, `${partition.index}.copy`, signal, async () => {
     const step = (): Promise<number | undefined> => copySome(partition, priority, to, signal);
     for (;;) {
-      const copiedTo = await queue.stores.turns.copies.run(queue.name, 1, signal, step);
+      const copiedTo = await queue.stores.turns.copies.run(queue.name, step, { signal });
       if (copiedTo === undefined || copiedTo >= to) return copiedTo !== undefined;
     }
   });

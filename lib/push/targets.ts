@@ -5,12 +5,13 @@ import { sleep } from '../core/deadline.ts';
 import type { Target } from '../core/endpoints.ts';
 import { hasCode, messageOf } from '../core/errors.ts';
 import { RateLimited } from '../core/handler-errors.ts';
+import type { Semaphore } from '../core/semaphore.ts';
 import type { Message, QueueInfo } from '../core/types.ts';
 import type { Line } from '../library/line.ts';
 import type { Runtime } from '../library/runtime.ts';
 import { deliveryProxy } from './connections.ts';
 import { signingKeys } from './headers.ts';
-import { DeliveryLimiter, MAX_DELIVERIES } from './limiter.ts';
+import { deliveryLimiter, MAX_DELIVERIES } from './limiter.ts';
 import { Sender } from './sender.ts';
 
 const RETRY_MS = 1000;
@@ -41,7 +42,7 @@ interface DeliveryOptions {
   untilNeeded?: (queue: string, signal: AbortSignal) => Promise<void>;
   /** Is shown each listing of the queues. There is a new one whenever any of them changes. */
   onQueues?: (queues: QueueInfo[]) => void;
-  limiter?: DeliveryLimiter;
+  limiter?: Semaphore;
 }
 
 /** Delivers the messages of every queue that has a target, as they arrive, until it is stopped. It outlives outages. */
@@ -81,7 +82,7 @@ export function divideRun(runMs: number, needMs: number): { budgetMs: number; ha
 class Deliveries {
   readonly #runtime: Runtime;
   readonly #options: DeliveryOptions;
-  readonly #limiter: DeliveryLimiter;
+  readonly #limiter: Semaphore;
   readonly #runMs: number;
   readonly #served = new Map<string, { subscription: Subscription; stop: AbortController }>();
   /** The end of the latest worker for each queue and URL. It starts only once the one before it has ended. */
@@ -94,7 +95,7 @@ class Deliveries {
   constructor(runtime: Runtime, options: DeliveryOptions) {
     this.#runtime = runtime;
     this.#options = options;
-    this.#limiter = options.limiter ?? new DeliveryLimiter();
+    this.#limiter = options.limiter ?? deliveryLimiter();
     this.#runMs = this.#timeLeft();
   }
 
@@ -179,7 +180,7 @@ class Deliveries {
   async #deliver({ queue, target, urgent }: Subscription, sender: Sender, message: Message): Promise<void> {
     const send = (): Promise<void> => sender.send(queue, target, message);
     try {
-      await this.#limiter.run(queue, message.signal, send, urgent);
+      await this.#limiter.run(queue, send, { signal: message.signal, urgent });
     } catch (error) {
       const { id: messageId, attempt } = message;
       if (!(error instanceof RateLimited))

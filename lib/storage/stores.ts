@@ -53,7 +53,7 @@ export async function openStores(options: ConnectOptions, variables = process.en
     const s3 = new S3Store({ bucket, client: given.s3, timeoutMs, afterStalls: zookeeper.afterStalls });
     const clients = { zookeeper, s3, pairing: new Pairing(zookeeper, s3, timeoutMs), logger, timeoutMs };
     const checkpoints = new Checkpoints(clients);
-    const turns = { timerMoves: new Semaphore(2 * MOVE_BYTES, MOVE_BYTES), copies: new Semaphore(1) };
+    const turns = { timerMoves: new Semaphore(2 * MOVE_BYTES, { first: MOVE_BYTES }), copies: new Semaphore(1) };
     return { ...clients, markers: new CommitMarkers(zookeeper), checkpoints, cache: new Cache(), turns };
   } catch (error) {
     await zookeeper.close();

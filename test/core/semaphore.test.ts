@@ -4,16 +4,14 @@ import { Semaphore } from '../../lib/core/semaphore.ts';
 
 /** Callers that hold their weights until they are ended. Those with a capital letter have another owner. */
 function callers(capacity, reserve = 0) {
-  const semaphore = new Semaphore(capacity, reserve);
+  const semaphore = new Semaphore(capacity, { first: reserve });
   const ends = new Map();
   const call = (name, weight, signal = undefined) =>
     semaphore
-      .run(
-        name < 'a' ? 'other' : 'one',
+      .run(name < 'a' ? 'other' : 'one', () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })), {
         weight,
         signal,
-        () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })),
-      )
+      })
       .catch((error) => error);
   const started = () => turn().then(() => [...ends.keys()].join(''));
   return { call, ends, started };
@@ -57,4 +55,17 @@ test('an owner whose work is stuck leaves the reserve to another, for one caller
   expect(await started()).toBe('abA');
   ends.get('A').resolve();
   expect(await started()).toBe('abAB');
+});
+
+test('light callers do not keep the heavy one of another owner out', async () => {
+  const { call, ends, started } = callers(4);
+  for (const [name, weight] of Object.entries({ a: 2, b: 2, c: 1, A: 4 })) call(name, weight);
+  ends.get('a').resolve();
+  expect(await started()).toBe('ab');
+  ends.get('b').resolve();
+  expect(await started()).toBe('abc');
+  call('d', 1);
+  expect(await started()).toBe('abc');
+  ends.get('c').resolve();
+  expect(await started()).toBe('abcA');
 });

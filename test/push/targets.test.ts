@@ -1,5 +1,5 @@
 import { expect, onTestFinished, test } from 'vitest';
-import { DeliveryLimiter } from '../../lib/push/limiter.ts';
+import { deliveryLimiter } from '../../lib/push/limiter.ts';
 import { deliverToTargets } from '../../lib/push/targets.ts';
 import { testLine, until } from '../harness/line.ts';
 import { zookeeperProxy } from '../harness/zookeeper-proxy.ts';
@@ -107,7 +107,7 @@ test('with every slot taken, a message whose handler timeout is running is still
   const [hung, timed] = await Promise.all([testTarget(() => release.opened), testTarget(() => release.opened)]);
   const batch = Array.from({ length: 4 }, (_, body) => ({ body }));
   await (await line.createQueue('a', { ordering: 'none', target: { url: hung.url } })).enqueueBatch(batch);
-  deliver(testRuntime(line), { limiter: new DeliveryLimiter(2) });
+  deliver(testRuntime(line), { limiter: deliveryLimiter(2) });
   await hung.got(2);
   const settings = { ordering: 'none', handlerTimeoutMs: 600_000, target: { url: timed.url, concurrency: 2 } };
   await (await line.createQueue('b', settings)).enqueueBatch(batch);

@@ -60,7 +60,8 @@ function moveInTurn(
   deadline: () => Deadline,
 ): Promise<void> {
   const { stores, name } = log.queue;
-  return stores.turns.timerMoves.run(name, bytesDue(seen, now), patience, () => moveSome(log, now, deadline()));
+  const turn = { weight: bytesDue(seen, now), signal: patience };
+  return stores.turns.timerMoves.run(name, () => moveSome(log, now, deadline()), turn);
 }
 
 /** Moves one segment's worth, unless another mover comes first. */
