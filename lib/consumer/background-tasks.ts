@@ -3,12 +3,12 @@ import type { Load } from '../ledger/claim.ts';
 import type { Claim } from '../ledger/claim-builder.ts';
 import { copyBefore } from '../ledger/copying.ts';
 import { isWorthCopying, type Lag, lagOf } from '../ledger/lag.ts';
-import { backlogName, type Change, frontierOf, type Ledger } from '../ledger/ledger.ts';
+import { backlogName, type Change, frontierOf, type GroupBacklog, type Ledger } from '../ledger/ledger.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { LogReader } from '../storage/log/log-reader.ts';
 import { moveDue } from '../storage/log/timer-moves.ts';
 import { TimerReadAhead } from '../storage/log/timer-read-ahead.ts';
-import type { Endings } from './endings.ts';
+import type { Endings, RetireOptions } from './endings.ts';
 import type { PartitionSnapshot } from './partition-watcher.ts';
 import type { ConsumerSession } from './session.ts';
 import { TIMING } from './timing.ts';
@@ -35,6 +35,11 @@ export class BackgroundTasks {
   readonly #failedAt = new Map<string, number>();
   /** The backlogs whose failure this consumer stored. It retires those at once, and others only after a while. */
   readonly #ownFailures = new Set<string>();
+  /** The exhausted backlogs whose head has a large body to copy. They are retired apart, or the others would pile up and stop the claims. */
+  readonly #large = new Set<string>();
+  /** By its name, since when the frontier has waited for a copy. */
+  readonly #awaitedSince = new Map<string, number>();
+  readonly #closing = new AbortController();
   /** By priority. */
   readonly #timersAhead: TimerReadAhead[] = [];
   #loading = false;
@@ -60,6 +65,11 @@ export class BackgroundTasks {
   /** It has written the ledger with no sign of another consumer. Of many that start together, each seems alone at first. */
   get wasAlone(): boolean {
     return this.#wasAlone;
+  }
+
+  /** Calls off the moves that wait for a turn, which other queues may keep for long. */
+  close(): void {
+    this.#closing.abort();
   }
 
   /** Asks for the entry of the first claim. ZooKeeper answers in order, so after the claim's write that would wait for a sync. */
@@ -105,7 +115,9 @@ export class BackgroundTasks {
    */
   start({ others, ends, timers, now }: PartitionSnapshot, change: Change, loads: Load[], timerDelayMs: number): number {
     const { ledger } = change;
+    const signals = { signal: this.#session.signal, patience: this.#closing.signal };
     let wanted = loads;
+    let waitMs = Infinity;
     this.#wasAlone = others === 0 && (this.#wasAlone || change.changed);
     if (others > 0) this.#reading = undefined;
     this.#reading?.prefetchTo(ends[this.#reading.log.priority] ?? 0);
@@ -116,20 +128,24 @@ export class BackgroundTasks {
       const name = `copy-${priority}`;
       // One move takes only a part of a long lag, since a worker that stops waits for it.
       const to = Math.min(lag.to, lag.from + 2 * lag.window);
-      this.#move(name, () => copyBefore(this.#partition, priority, to, this.#session.signal));
+      this.#move(name, () => copyBefore(this.#partition, priority, to, signals));
       // The frontier waits for a copy that it has nearly pushed out of the cache, which would have to fetch it all again.
       const frontier = frontierOf(ledger, priority);
       const ahead = frontier - lag.from;
       if (!this.#moves.has(name) || ahead < 2 * lag.window || ahead > 3 * lag.window) return;
+      const since = this.#awaitedSince.get(name) ?? now;
+      this.#awaitedSince.set(name, since);
+      if (now >= since + TIMING.copyWaitMs) return;
+      waitMs = Math.min(waitMs, since + TIMING.copyWaitMs - now);
       wanted = wanted.filter((load) => load.what !== 'groups' || load.priority !== priority || load.offset < frontier);
     });
     if (wanted.length > 0 && !this.#loading) void this.#load(wanted, ledger, ends);
 
     const times = timers.map(({ log, nextDue }) => {
       if (nextDue + timerDelayMs > now) return nextDue + timerDelayMs;
-      return now + this.#move(`timers-${log.priority}`, () => moveDue(log, this.#session.signal));
+      return now + this.#move(`timers-${log.priority}`, () => moveDue(log, signals));
     });
-    return Math.min(now + this.#retire(change, now), ...times);
+    return Math.min(now + this.#retire(change, now), now + waitMs, ...times);
   }
 
   /** Frees what no group is about to read. Failed groups are not, unless their messages are soon to be copied. */
@@ -186,15 +202,23 @@ export class BackgroundTasks {
   #retire({ ledger, failures }: Change, now: number): number {
     const own = this.#ownFailures;
     for (const name of failures.keys()) own.add(name);
-    if (this.#moves.has('retire')) return Infinity;
     const exhausted = ledger.backlogs.filter(
       (backlog) => backlog.state === 'exhausted' && (backlog.retryAt <= now || own.has(backlogName(backlog))),
     );
     // One that a move has to leave for the next stays this consumer's own.
     own.clear();
     for (const backlog of exhausted) own.add(backlogName(backlog));
-    if (exhausted.length === 0) return Infinity;
-    return this.#move('retire', () => this.#endings.retire(this.#partition, exhausted, this.#session.signal));
+    for (const name of this.#large) if (!own.has(name)) this.#large.delete(name);
+    const large = exhausted.filter((backlog) => this.#large.has(backlogName(backlog)));
+    const others = exhausted.filter((backlog) => !this.#large.has(backlogName(backlog)));
+    const retire = (name: string, some: GroupBacklog[], onLarge?: RetireOptions['onLarge']): number => {
+      const options = { signal: this.#session.signal, onLarge };
+      return some.length > 0 ? this.#move(name, () => this.#endings.retire(this.#partition, some, options)) : Infinity;
+    };
+    return Math.min(
+      retire('retire', others, (backlog) => this.#large.add(backlogName(backlog))),
+      retire('retire-large', large),
+    );
   }
 
   /** Starts a move unless it is running. If it failed or gave `false` a moment ago, gives how long it still has to back off. */
@@ -205,11 +229,12 @@ export class BackgroundTasks {
     this.#moves.add(name);
     void move()
       .catch((error: unknown) => {
-        this.#listener.moveFailed(error);
+        if (error !== this.#closing.signal.reason) this.#listener.moveFailed(error);
         return false;
       })
       .then((result) => {
         if (result === false) this.#failedAt.set(name, performance.now());
+        else this.#awaitedSince.delete(name);
         this.#moves.delete(name);
         this.#listener.moved();
       });

@@ -32,6 +32,12 @@ export interface PreparedEnding {
   committed(): Promise<void>;
 }
 
+export interface RetireOptions {
+  signal?: AbortSignal;
+  /** Is left each head whose large body would have to be copied for its letter, which may take minutes. */
+  onLarge?(backlog: GroupBacklog): void;
+}
+
 /** What is to become of an exhausted message. */
 interface Retirement extends PreparedEnding {
   backlog: GroupBacklog;
@@ -84,9 +90,9 @@ export class Endings {
   }
 
   /** Blocks the group of each exhausted head, or moves the head to the dead letters, as the queue's settings say. */
-  async retire(partition: Partition, backlogs: GroupBacklog[], signal?: AbortSignal): Promise<void> {
+  async retire(partition: Partition, backlogs: GroupBacklog[], options: RetireOptions = {}): Promise<void> {
     for (const left = [...backlogs]; left.length > 0; )
-      await this.#retire(partition, left.splice(0, countForCommit(partition, left)), false, signal);
+      await this.#retire(partition, left.splice(0, countForCommit(partition, left)), false, options);
   }
 
   /** Moves the first of some failed heads to the dead letters whatever the settings. Gives how many: none if one has moved on. */
@@ -98,20 +104,22 @@ export class Endings {
     partition: Partition,
     backlogs: GroupBacklog[],
     always: boolean,
-    signal?: AbortSignal,
+    options: RetireOptions = {},
   ): Promise<number> {
     const queue = this.#queue;
+    const { signal } = options;
     const failures = await partition.ledger.failures.of(backlogs, queue.deadline(signal));
     // A message whose group is lost can be the head of several backlogs, and is retired from one at a time.
     const places = new Set<string>();
-    const retirements = await Promise.all(
+    const prepared = await Promise.all(
       backlogs.flatMap((backlog, index) => {
         const place = `${backlog.priority}.${backlog.first}`;
         return places.size < places.add(place).size
-          ? this.#retirementOf(partition, backlog, failures[index], always, signal)
+          ? this.#retirementOf(partition, backlog, failures[index], always, options)
           : [];
       }),
     );
+    const retirements = prepared.filter((retirement) => retirement !== undefined);
     const letters = retirements.flatMap(({ letter }) => letter ?? []);
     const bodies = objectsOf(letters.map(({ message }) => message));
     const staged = letters.length > 0 ? await this.#deadLetters.stage(letters, queue.deadline(signal)) : undefined;
@@ -168,21 +176,23 @@ export class Endings {
     backlog: GroupBacklog,
     failure: StoredFailure | undefined,
     always: boolean,
-    signal?: AbortSignal,
-  ): Promise<Retirement> {
+    { signal, onLarge }: RetireOptions,
+  ): Promise<Retirement | undefined> {
     const queue = this.#queue;
     const { priority, first: offset } = backlog;
     const { ordering, onExhausted } = queue.settings;
     const message = await partition.head(backlog, queue.deadline(signal));
-    const { error = '', stack } = failure ?? {};
-    const ending = await this.prepare(message.header, { failed: true, result: error }, signal);
 
     // A stand-in for a lost copy only guesses at an offset, and a message whose group is lost has no group to block.
     const isGuess =
       message.header.lost && !isSolo(backlog) && offset < (partition.ledger.last?.copiedTo[priority] ?? 0);
     const groupless = ordering === 'group' && (isSolo(backlog) || partition.reader(priority).groupAt(offset) === null);
-    if (!always && (isGuess || (!groupless && onExhausted === 'block')))
-      return { backlog, letter: undefined, ...ending };
+    const blocks = !always && (isGuess || (!groupless && onExhausted === 'block'));
+    if (!blocks && message.header.object && onLarge) return void onLarge(backlog);
+
+    const { error = '', stack } = failure ?? {};
+    const ending = await this.prepare(message.header, { failed: true, result: error }, signal);
+    if (blocks) return { backlog, letter: undefined, ...ending };
 
     const attempts = (message.header.attempts ?? 0) + backlog.attempts;
     const facts = { partition: partition.index, priority, offset, attempts, error, stack, at: queue.clock.latest() };

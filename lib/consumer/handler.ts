@@ -66,6 +66,9 @@ export function ownHandler(handler: Handler): Handler {
   return Object.assign(handler, { [OWN]: true });
 }
 
+/** One of our own handlers throws this if its worker stopped before it could begin. The message is handed back. */
+export class NotBegun extends Error {}
+
 export function singleHandler(handler: Handler): HandlerAdapter {
   requireFunction(handler);
   return {

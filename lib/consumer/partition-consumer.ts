@@ -184,6 +184,7 @@ export class PartitionConsumer {
   close(): void {
     if (this.#phase !== 'running') return;
     this.#phase = 'closing';
+    this.#background.close();
     this.wake();
   }
 
@@ -213,6 +214,7 @@ export class PartitionConsumer {
       await this.#notifier.wait();
     }
     this.#phase = 'over';
+    this.#background.close();
     for (const { onVerdict } of this.#reports.splice(0)) onVerdict('refused');
     this.#notifier.close();
     slots.served(this);

@@ -12,6 +12,8 @@ export const TIMING = {
   standbyRereadMs: 90_000,
   /** A search that has stopped at the horizon goes on after this. */
   paceMs: 25,
+  /** The frontier waits this long at most for a copy. After that, reading the log twice costs less than the delay. */
+  copyWaitMs: 3000,
 
   // Sharing a ledger
 

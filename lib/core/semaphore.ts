@@ -6,6 +6,12 @@ interface Ticket {
   admit?(): void;
 }
 
+/** What stops work that takes turns: `signal` at any time, and `patience` only while it waits for one. */
+export interface TurnSignals {
+  signal?: AbortSignal;
+  patience?: AbortSignal;
+}
+
 /** Room beyond the capacity, which only some callers may use. */
 interface Reserves {
   /** For an owner that has nothing running. So one whose work is stuck holds up no other. */
@@ -36,18 +42,18 @@ export class Semaphore {
     return this.#used > 0 ? 0 : performance.now() - this.#usedAt;
   }
 
+  /** `patience` ends only a wait: a caller for which there is room at once goes ahead whatever it says. */
   async run<T>(
     owner: string,
     work: () => Promise<T>,
-    { weight = 1, urgent = false, signal }: { weight?: number; urgent?: boolean; signal?: AbortSignal } = {},
+    { weight = 1, urgent = false, patience }: { weight?: number; urgent?: boolean; patience?: AbortSignal } = {},
   ): Promise<T> {
-    signal?.throwIfAborted();
     const ticket: Ticket = { weight, urgent };
     const tickets = this.#waiting.get(owner) ?? new Set();
     this.#waiting.set(owner, tickets.add(ticket));
     this.#admit();
     try {
-      if (tickets.has(ticket)) await unlessAborted(signal, new Promise<void>((resolve) => (ticket.admit = resolve)));
+      if (tickets.has(ticket)) await unlessAborted(patience, new Promise<void>((resolve) => (ticket.admit = resolve)));
       return await work();
     } finally {
       if (!tickets.delete(ticket)) this.#use(owner, -weight);

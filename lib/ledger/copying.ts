@@ -1,3 +1,4 @@
+import type { TurnSignals } from '../core/semaphore.ts';
 import { sum } from '../core/sum.ts';
 import { whileLocked } from '../storage/exclusive-job.ts';
 import type { Located } from '../storage/log/log-reader.ts';
@@ -20,13 +21,13 @@ export async function copyBefore(
   partition: Partition,
   priority: number,
   to: number,
-  signal?: AbortSignal,
+  { signal, patience = signal }: TurnSignals = {},
 ): Promise<boolean> {
   const { queue } = partition;
   const copied = await whileLocked(queue, `${partition.index}.copy`, signal, async () => {
     const step = (): Promise<number | undefined> => copySome(partition, priority, to, signal);
     for (;;) {
-      const copiedTo = await queue.stores.turns.copies.run(queue.name, step, { signal });
+      const copiedTo = await queue.stores.turns.copies.run(queue.name, step, { patience });
       if (copiedTo === undefined || copiedTo >= to) return copiedTo !== undefined;
     }
   });

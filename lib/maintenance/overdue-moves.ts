@@ -19,9 +19,9 @@ export async function finishOverdueMoves({ queue, partitions, endings, dueAt, si
     const { ledger } = await partition.ledger.read(queue.deadline(signal));
     const now = await queue.now(queue.deadline(signal));
     const exhausted = ledger.backlogs.filter(({ state, retryAt }) => state === 'exhausted' && retryAt <= now);
-    await endings.retire(partition, exhausted, signal);
+    await endings.retire(partition, exhausted, { signal });
     for (const log of logs) {
-      dueAt(await moveDue(log, signal));
+      dueAt(await moveDue(log, { signal }));
       const [reader, frontier] = [partition.reader(log.priority), frontierOf(ledger, log.priority)];
       if (
         !hasScatteredBacklogs(ledger, queue.settings) ||
@@ -31,7 +31,7 @@ export async function finishOverdueMoves({ queue, partitions, endings, dueAt, si
         continue;
       await reader.index.find(frontier - 1, queue.deadline(signal));
       const lag = lagOf(ledger, reader);
-      if (lag && isWorthCopying(lag)) await copyBefore(partition, log.priority, lag.to, signal);
+      if (lag && isWorthCopying(lag)) await copyBefore(partition, log.priority, lag.to, { signal });
     }
   }
 }

@@ -126,7 +126,7 @@ async function raiseWatermark(partition: Partition, log: Log, { dueAt, signal }:
       dueAt(expiresAt);
       return raised;
     }
-    if (finishedAt === undefined && !(await copyBefore(partition, log.priority, offset + sealed.messages, signal)))
+    if (finishedAt === undefined && !(await copyBefore(partition, log.priority, offset + sealed.messages, { signal })))
       return raised;
 
     const unfolding =

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { ownHandler } from '../consumer/handler.ts';
+import { NotBegun, ownHandler } from '../consumer/handler.ts';
 import { onAbort } from '../core/abort.ts';
 import { sleep } from '../core/deadline.ts';
 import type { Target } from '../core/endpoints.ts';
@@ -164,7 +164,7 @@ class Deliveries {
     const { budgetMs, handoverMs } = divideRun(this.#runMs, target.timeoutMs);
     const timer = deadline && onTimeShort && setTimeout(onTimeShort, Math.max(0, this.#timeLeft() - handoverMs));
     const options = { concurrency, idleMs: Infinity, deadline, handlerBudgetMs: budgetMs, signal };
-    const deliver = ownHandler((message) => this.#deliver(subscription, sender, message));
+    const deliver = ownHandler((message) => this.#deliver(subscription, sender, message, signal, budgetMs));
     do {
       try {
         await line.queue(queue).drain(deliver, options);
@@ -177,11 +177,23 @@ class Deliveries {
     if (signal.aborted) clearTimeout(timer);
   }
 
-  async #deliver({ queue, target, urgent }: Subscription, sender: Sender, message: Message): Promise<void> {
-    const send = (): Promise<void> => sender.send(queue, target, message);
+  /** A delivery that still waits in the limiter when its subscription stops, or when time is short, is not begun. */
+  async #deliver(
+    { queue, target, urgent }: Subscription,
+    sender: Sender,
+    message: Message,
+    stop: AbortSignal,
+    budgetMs: number,
+  ): Promise<void> {
+    let hasBegun = false;
+    const send = (): Promise<void> => {
+      hasBegun = !stop.aborted && this.#timeLeft() > budgetMs && !message.signal.aborted;
+      return hasBegun ? sender.send(queue, target, message) : Promise.reject(new NotBegun());
+    };
     try {
-      await this.#limiter.run(queue, send, { signal: message.signal, urgent });
+      await this.#limiter.run(queue, send, { patience: stop, urgent });
     } catch (error) {
+      if (!hasBegun) throw new NotBegun();
       const { id: messageId, attempt } = message;
       if (!(error instanceof RateLimited))
         this.#runtime.logger.warn({ queue, messageId, attempt, error: messageOf(error) }, 'A delivery failed');

@@ -24,8 +24,8 @@ export interface Stores {
   pairing: Pairing;
   checkpoints: Checkpoints;
   cache: Cache;
-  /** Queues, and their logs, take turns at this work, or its memory would grow with their number. Moves weigh their bytes. */
-  turns: Record<'timerMoves' | 'copies', Semaphore>;
+  /** Queues, and their logs, take turns at this work, or its memory would grow with their number. Moves of timers weigh their bytes. */
+  turns: Record<'smallMoves' | 'largeMoves' | 'copies', Semaphore>;
   logger: Logger;
   /** The time that one call may take. */
   timeoutMs: number;
@@ -53,7 +53,8 @@ export async function openStores(options: ConnectOptions, variables = process.en
     const s3 = new S3Store({ bucket, client: given.s3, timeoutMs, afterStalls: zookeeper.afterStalls });
     const clients = { zookeeper, s3, pairing: new Pairing(zookeeper, s3, timeoutMs), logger, timeoutMs };
     const checkpoints = new Checkpoints(clients);
-    const turns = { timerMoves: new Semaphore(2 * MOVE_BYTES, { first: MOVE_BYTES }), copies: new Semaphore(1) };
+    const moves = (): Semaphore => new Semaphore(2 * MOVE_BYTES, { first: MOVE_BYTES });
+    const turns = { smallMoves: moves(), largeMoves: moves(), copies: new Semaphore(1) };
     return { ...clients, markers: new CommitMarkers(zookeeper), checkpoints, cache: new Cache(), turns };
   } catch (error) {
     await zookeeper.close();

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test, vi } from 'vitest';
+import { TIMING } from '../../lib/consumer/timing.ts';
 import { PermanentError, RateLimited, RetryAfter } from '../../lib/index.ts';
 import { COPYING } from '../../lib/ledger/lag.ts';
 import { PARKING } from '../../lib/ledger/parking.ts';
@@ -215,6 +216,22 @@ test('a group far down the log starts while those before it stand still', async 
   expect(await queue.drain(handler, { concurrency: 6 })).toMatchObject({ completed: 2001, failed: 0 });
 });
 
+test("another queue's copy holds up neither a group far down the log nor a worker that stops", async () => {
+  override(COPYING, { lagBytes: 4_000_000 });
+  override(TIMING, { copyWaitMs: 50 });
+  const { queue, line } = await testQueue({ ordering: 'group', maxAttempts: 1 });
+  void line.stores.turns.copies.run('other', () => new Promise(() => {}));
+  await queue.enqueueBatch([...interleaved(numbers(5), 400, { size: 10_000 }), { group: 'last', body: 'x' }]);
+  line.stores.cache.clear();
+  const errors = [];
+  const handler = ({ group }) => (group === 'last' ? undefined : Promise.reject(new Error('Down')));
+  const worker = queue.consume(handler, { concurrency: 6 });
+  worker.on('failed', () => {}).on('error', (error) => errors.push(error));
+  await new Promise((resolve) => worker.once('completed', resolve));
+  await worker.stop();
+  expect(errors).toEqual([]);
+});
+
 test('groups that catch up together share the index of their copies, and free what they have read', async () => {
   override(COPYING, { lagBytes: 500_000 });
   const { queue, line, payloads } = await testQueue({ ordering: 'group', maxAttempts: 1 });
@@ -250,6 +267,25 @@ test('a worker whose handlers fail faster than it can store their errors holds n
   });
   await until(() => failed === 1000);
   expect(most).toBeLessThanOrEqual(200);
+});
+
+test('while a large body is copied for its dead letter, other messages die and run', async () => {
+  const { queue, payloads } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  const { copy } = payloads;
+  let [isCopying, mayCopy] = [false, false];
+  payloads.copy = async (...call) => {
+    isCopying = true;
+    await until(() => mayCopy);
+    return copy.apply(payloads, call);
+  };
+  queue.consume(() => Promise.reject(new Error('No')), { concurrency: 4 }).on('failed', () => {});
+  await queue.enqueue(Buffer.alloc(1_000_000));
+  await until(() => isCopying);
+  await queue.enqueueBatch(numbers(20).map(() => ({ body: Buffer.alloc(500_000) })));
+  await until(async () => (await queue.stats()).dead === 20);
+  mayCopy = true;
+  await until(async () => (await queue.stats()).dead === 21);
+  expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
 });
 
 test('large messages become dead letters a few megabytes at a time, and claims wait for that', async () => {

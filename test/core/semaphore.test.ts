@@ -6,11 +6,11 @@ import { Semaphore } from '../../lib/core/semaphore.ts';
 function callers(capacity, reserve = 0) {
   const semaphore = new Semaphore(capacity, { first: reserve });
   const ends = new Map();
-  const call = (name, weight, signal = undefined) =>
+  const call = (name, weight, patience = undefined) =>
     semaphore
       .run(name < 'a' ? 'other' : 'one', () => new Promise((resolve, reject) => ends.set(name, { resolve, reject })), {
         weight,
-        signal,
+        patience,
       })
       .catch((error) => error);
   const started = () => turn().then(() => [...ends.keys()].join(''));
@@ -68,4 +68,11 @@ test('light callers do not keep the heavy one of another owner out', async () =>
   expect(await started()).toBe('abc');
   ends.get('c').resolve();
   expect(await started()).toBe('abcA');
+});
+
+test('a caller with no patience left goes ahead if there is room at once, and otherwise gives up', async () => {
+  const { call, started } = callers(1);
+  call('a', 1, AbortSignal.abort('stopped'));
+  expect(await call('b', 1, AbortSignal.abort('stopped'))).toBe('stopped');
+  expect(await started()).toBe('a');
 });

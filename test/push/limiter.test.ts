@@ -52,7 +52,7 @@ test('a delivery that is aborted while it waits never starts, and holds no slot'
   const { limiter, start, end, running } = jobs(1);
   const lease = new AbortController();
   start('a1');
-  const waiting = start('a2', { signal: lease.signal });
+  const waiting = start('a2', { patience: lease.signal });
   lease.abort(new Error('lease lost'));
   await expect(waiting).rejects.toThrow('lease lost');
   expect(limiter.idleMs).toBe(0);

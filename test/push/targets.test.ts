@@ -117,6 +117,23 @@ test('with every slot taken, a message whose handler timeout is running is still
   await hung.got(4);
 });
 
+test('deliveries that wait for a slot go to the new target, not the old one, and spend no attempt', async () => {
+  const line = await testLine();
+  const release = gate();
+  const [old, next] = await Promise.all([testTarget(() => release.opened), testTarget()]);
+  const queue = await line.createQueue('a', { ordering: 'none', target: { url: old.url } });
+  await queue.enqueueBatch(Array.from({ length: 6 }, (_, body) => ({ body })));
+  const runtime = testRuntime(line);
+  deliver(runtime, { limiter: deliveryLimiter(2) });
+  await old.got(2);
+  await queue.update({ target: { url: next.url } });
+  await until(async () => (await queue.workers()).length === 2);
+  release.open();
+  await until(async () => old.received.length + next.received.length === 6);
+  expect(next.received.map(({ headers }) => headers['bucketline-attempt'])).toEqual(['1', '1', '1', '1']);
+  expect(runtime.logs).toEqual([]);
+});
+
 test('a refused message comes again no sooner than Retry-After says, and keeps its place', async () => {
   const line = await testLine();
   const times: number[] = [];

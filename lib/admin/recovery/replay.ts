@@ -293,7 +293,7 @@ class Appender {
 
   async #addBehindTimers(message: StoredMessage): Promise<void> {
     await this.flush();
-    this.#nextDue = await moveDue(this.#log, undefined, message.header.at);
+    this.#nextDue = await moveDue(this.#log, {}, message.header.at);
     this.#immediate.push(message);
   }
 }

@@ -1,5 +1,6 @@
 import { type Deadline, sleep, timeLeft, within } from '../../core/deadline.ts';
 import { messageOf } from '../../core/errors.ts';
+import type { TurnSignals } from '../../core/semaphore.ts';
 import { retryOnConflict } from '../../zookeeper/records.ts';
 import { newId } from '../layout.ts';
 import { encodeSegment } from '../messages/segment.ts';
@@ -10,19 +11,25 @@ import { bytesDue, type Summary } from './timers.ts';
 
 /** A writer starts no further move after this long, so that a large backlog of timers does not hold up its caller. */
 const CATCH_UP_MS = 1000;
+/** Smaller moves take turns only with each other, so a queue with few timers never waits for those with a backlog. */
+const SMALL_MOVE_BYTES = 512 * 1024;
 
 /**
  * Moves every message that is due now into the log, in the order of due time and then arrival. It does not stay for
  * those that come due meanwhile, since a steady stream of them would never let it go. It gives when the next is due.
  */
-export async function moveDue(log: Log, signal?: AbortSignal, dueBy = Infinity): Promise<number> {
+export async function moveDue(
+  log: Log,
+  { signal, patience = signal }: TurnSignals = {},
+  dueBy = Infinity,
+): Promise<number> {
   const { queue, timers } = log;
   const now = Math.min(await queue.now(queue.deadline(signal)), dueBy);
   for (;;) {
     const snapshot = await timers.table.snapshot(queue.deadline(signal));
     const { nextDue } = timers.summaryOf(snapshot);
     if (nextDue > now) return nextDue;
-    await moveInTurn(log, snapshot, now, signal, () => queue.deadline(signal));
+    await moveInTurn(log, snapshot, now, patience, () => queue.deadline(signal));
   }
 }
 
@@ -43,6 +50,7 @@ export async function catchUp(log: Log, time: number, deadline: Deadline): Promi
       // `time` may be a little ahead of ZooKeeper's clock, and no message may move early.
       const aheadMs = time - queue.clock.earliest();
       if (aheadMs > 0) await sleep(aheadMs, patience);
+      patience.throwIfAborted();
       await moveInTurn(log, snapshot, time, patience, () => half);
     }
   } catch (error) {
@@ -60,8 +68,9 @@ function moveInTurn(
   deadline: () => Deadline,
 ): Promise<void> {
   const { stores, name } = log.queue;
-  const turn = { weight: bytesDue(seen, now), signal: patience };
-  return stores.turns.timerMoves.run(name, () => moveSome(log, now, deadline()), turn);
+  const weight = bytesDue(seen, now);
+  const turns = weight > SMALL_MOVE_BYTES ? stores.turns.largeMoves : stores.turns.smallMoves;
+  return turns.run(name, () => moveSome(log, now, deadline()), { weight, patience });
 }
 
 /** Moves one segment's worth, unless another mover comes first. */
