@@ -22,7 +22,7 @@ async function fill(queue, count, options = {}) {
   return [ids[0], ids[3 * Math.floor(ids.length / 5) + 1], ids.at(-1)];
 }
 
-/** On a new connection, which has nothing cached. */
+/** On a new connection, which has nothing cached and spends one request on checking that it has the right S3. */
 async function expectFewRequests(root, label, ids, state, s3Requests) {
   for (const id of ids) {
     const line = await testLine({ root });
@@ -43,7 +43,7 @@ async function expectFewRequests(root, label, ids, state, s3Requests) {
 test('a message is found in a few requests, however many are waiting', LONG, async () => {
   const { line, queue } = await plain();
   const ids = await timed(`enqueue ${WAITING}`, () => fill(queue, WAITING));
-  await expectFewRequests(line.root, 'not folded', ids, 'waiting', 1);
+  await expectFewRequests(line.root, 'not folded', ids, 'waiting', 2);
   await line.sweep();
   await expectFewRequests(line.root, 'folded', ids, 'waiting', 4);
   await timed('the first page of find', () => queue.find()[Symbol.asyncIterator]().next());
