@@ -243,7 +243,7 @@ async function retryHeads(partition: Partition, heads: GroupBacklog[], tally: Ta
       const earlier = earlierAttempts.get(placeOf(backlog));
       return earlier !== undefined && retryNow(change, backlog, now, earlier);
     });
-    if (heads.length > 1) park(change, now, true);
+    if (heads.length > 1) park(change, queue.settings, now, true);
     return retried.length;
   });
   tally.count += count;

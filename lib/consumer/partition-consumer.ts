@@ -461,7 +461,7 @@ export class PartitionConsumer {
     };
     const admitted = usage && this.#shared.limiter.admit(usage, turn, search);
     const claimed = (admitted ? admitted.claimed : search()) ?? NOTHING_CLAIMED;
-    if (change.changed) park(change, now);
+    if (change.changed) park(change, settings, now);
     return { claimed, change, verdicts, expiries, admitted };
   }
 

@@ -122,6 +122,8 @@ class Search {
   /** For each group, the priority whose turn it is: its highest with a backlog, or none while it is leased. */
   readonly #turns = new Map<string, number>();
   readonly #limits: GroupLimits | undefined;
+  /** What came back with a recalled group's higher priority. In a `none` queue it may run too, when its own has the turn. */
+  readonly #recalledBelow: GroupBacklog[] = [];
   #active: number;
   /** How many backlogs it has made for groups that are held back. */
   #held = 0;
@@ -140,9 +142,8 @@ class Search {
     const isLimited = hasGroupLimits(change.ledger, policy, view.paused, now);
     const named = ordering !== 'none' ? backlogs : isLimited ? backlogs.filter((backlog) => !isSolo(backlog)) : [];
     this.#backlogs = new Map(named.map((backlog) => [backlogName(backlog), backlog]));
-    this.mayBegin =
-      !policy.groupConcurrency ||
-      backlogs.filter((backlog) => backlog.lease && !this.#learnGroup(backlog)).length === 0;
+    const unknown = isLimited ? backlogs.filter((backlog) => backlog.lease && !this.#learnGroup(backlog)) : [];
+    this.mayBegin = !policy.groupConcurrency || unknown.length === 0;
     this.#limits = isLimited ? new GroupLimits(change, policy, view.paused, view.parked, now) : undefined;
     this.#active = backlogs.filter(isActive).length;
     for (const group of demand.busyGroups ?? []) this.#turns.set(group, Infinity);
@@ -166,6 +167,8 @@ class Search {
 
   /** Recalls up to so many groups whose retries are due, and gives how many. With `lease` it leases each at once. */
   recallRetries(priority: number, limit: number, lease: boolean): number {
+    for (const backlog of this.#recalledBelow)
+      if (backlog.priority === priority && this.#mayRun(backlog)) this.#take(backlog);
     const change = this.#change;
     const { parked } = change.ledger;
     if (parked.nextRetryAt > this.#now || !parked.logs[priority] || limit === 0) return 0;
@@ -178,7 +181,8 @@ class Search {
       }
       const backlogs = parkedIn(change, this.#view.parked, group) ?? [];
       if (backlogs.some((backlog) => backlog.priority === priority && backlog.failed)) failed++;
-      this.#recall(backlogs, lease ? priority : PRIORITIES);
+      const below = this.#recall(backlogs, lease ? priority : PRIORITIES);
+      if (lease) this.#recalledBelow.push(...below);
       recalled++;
     }
     spendCredit(change, failed, this.#now);
@@ -295,8 +299,11 @@ class Search {
     return hasRoomToRecall(this.#change) && this.#active < LIMITS.activeGroups;
   }
 
-  /** Leases the group at once if it may run at a priority of `lowest` or more, which the search has been through already. */
-  #recall(parked: GroupBacklog[], lowest: number): void {
+  /**
+   * Leases the group at once if it may run at a priority of `lowest` or more, which the search has been through already.
+   * It gives the backlogs below that.
+   */
+  #recall(parked: GroupBacklog[], lowest: number): GroupBacklog[] {
     const backlogs = recall(this.#change, parked);
     for (const backlog of backlogs) {
       if (this.#ordering !== 'none' || !isSolo(backlog)) this.#backlogs.set(backlogName(backlog), backlog);
@@ -305,6 +312,7 @@ class Search {
     }
     for (const backlog of backlogs.sort((a, b) => b.priority - a.priority))
       if (backlog.priority >= lowest && this.#mayRun(backlog)) this.#take(backlog);
+    return backlogs.filter(({ priority }) => priority < lowest);
   }
 
   /** Puts the message at the frontier into its group's backlog, and leases it if it may run. */

@@ -166,14 +166,16 @@ export function confirmGroupStarts(change: Change, reports: StartReport[]): void
 }
 
 /** Forgets the throttles that have run out, and keeps the rest from making the ledger large. */
-export function shedThrottles(change: Change, now: number): void {
+export function shedThrottles(change: Change, ordering: Policy['ordering'], now: number): void {
   const { ledger } = change;
   if (ledger.throttledUntil <= now) ledger.throttledUntil = 0;
   if (ledger.throttles.length === 0) return;
   const busy = new Set(ledger.backlogs.map(groupOf));
   const live = ledger.throttles.filter(({ expiresAt }) => expiresAt > now);
   const idle = live.filter(({ group }) => !busy.has(group));
-  const leaving = new Set(idle.length > THROTTLES.kept ? idle.slice(0, THROTTLES.perChange) : []);
+  // A running message whose group is not yet known may ask for a hold, which must find the one that its group has.
+  const isUnsure = ordering === 'none' && ledger.backlogs.some(({ lease, of }) => lease && of === undefined);
+  const leaving = new Set(idle.length > THROTTLES.kept && !isUnsure ? idle.slice(0, THROTTLES.perChange) : []);
   for (const throttle of leaving) {
     change.shed.set(throttle.group, throttle);
     ledger.throttledUntil = Math.max(ledger.throttledUntil, throttle.expiresAt);

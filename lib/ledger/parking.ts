@@ -69,9 +69,9 @@ export function recall(change: Change, parked: GroupBacklog[]): GroupBacklog[] {
 }
 
 /** Parks the waiting groups, apart from the few that will run first. With `evenIfDue`, failed and held ones that could run now go too. */
-export function park(change: Change, now: number, evenIfDue = false): void {
+export function park(change: Change, { ordering }: Pick<Policy, 'ordering'>, now: number, evenIfDue = false): void {
   parkBacklogs(change, now, evenIfDue, false);
-  shedThrottles(change, now);
+  shedThrottles(change, ordering, now);
 }
 
 /** An operator can free any number of groups at once, which would otherwise all stay in the ledger until a consumer came. */

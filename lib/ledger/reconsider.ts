@@ -35,7 +35,7 @@ export async function reconsiderParked(
         const late = change.ledger.backlogs.filter(({ group, heldUntil }) => some.has(group) && heldUntil > now);
         for (const backlog of late) backlog.heldUntil = now;
         change.changed ||= late.length > 0;
-        if (change.changed) park(change, now, true);
+        if (change.changed) park(change, queue.settings, now, true);
       });
     }
   }

@@ -137,7 +137,7 @@ export class LedgerStore {
       const change = beginChange(before.ledger);
       const ops: Op[] = [];
       const result = await edit(change, ops);
-      if (change.changed) park(change, queue.clock.earliest());
+      if (change.changed) park(change, queue.settings, queue.clock.earliest());
       const written = change.changed ? await this.write(before, change, ops, deadline) : before;
       if ('ledger' in written) return { result };
       if (ops.includes(written.op)) {

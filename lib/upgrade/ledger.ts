@@ -13,7 +13,7 @@ export async function upgradeLedger(partition: Partition): Promise<void> {
   await queue.stores.zookeeper.remove(OLD_PATHS.failures(paths), queue.deadline());
   for (let parkedSome = true; parkedSome; ) {
     parkedSome = await ledger.change(queue.deadline(), (change) => {
-      park(change, queue.clock.earliest(), true);
+      park(change, queue.settings, queue.clock.earliest(), true);
       return change.changed;
     });
   }

@@ -133,7 +133,7 @@ test('the largest ledger fits one transaction with its failures, takeovers and p
       lease: backlog.priority < 4 ? undefined : backlog.lease,
       suspects: backlog.priority < 4 ? 0 : 1,
     });
-  park(change, 0);
+  park(change, { ordering: 'group' }, 0);
   expect(change.moved.size).toBe(2 * PARKING.backlogsPerChange);
   const largest = (await bytesFor(change)) + bytesOf(takeovers);
   expect(largest).toBeGreaterThan(MAX_TRANSACTION_BYTES / 2);

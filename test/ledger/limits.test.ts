@@ -8,6 +8,26 @@ test.each(['group', 'none'] as const)('the limits of a %s queue agree with a pla
   compareLimitsWithModel(ordering, { seed: 1, numRuns: 100 });
 });
 
+test('a parked group of a none queue starts its messages of every priority when it is resumed', () => {
+  const script = [
+    ['append', 9, 0, 0],
+    ['pause', 0, 0, 0],
+    ['append', 0, 0, 0],
+    ['claim', 0, 0, 0],
+  ];
+  compareLimitsWithModel('none', { examples: [[{}, script, true]], numRuns: 1 });
+});
+
+test('a short hold does not replace a longer one, though its message started before groups mattered', () => {
+  const script = [
+    ['append', 0, 0, 1],
+    ['claim', 2, 0, 0],
+    ['settle', 0, 10, 2],
+    ['settle', 0, 10, 1],
+  ];
+  compareLimitsWithModel('none', { examples: [[{}, script, true]], numRuns: 1 });
+});
+
 test('a rate of 100,000 a day is kept in about a hundred entries, and nearly all of it can be used', () => {
   const rate = { count: 100_000, perMs: DAY_MS };
   let [starts, longest, started]: [Starts, number, number] = [[], 0, 0];

@@ -118,7 +118,7 @@ function play(settings, script) {
 
   function store(partition: Partition, evenIfDue = false) {
     const { change, table, throttles, model } = partition;
-    park(change, now, evenIfDue);
+    park(change, settings, now, evenIfDue);
     for (const [group, { after }] of change.moved) after.length > 0 ? table.set(group, after) : table.delete(group);
     for (const [group, throttle] of change.shed) throttles.set(group, throttle);
     const stored = decodeLedger(encodeLedger(change.ledger), 'The ledger');
@@ -296,7 +296,7 @@ function play(settings, script) {
     ok(mostWithin(startsOf(name), PER_MS) <= groupRateLimit.count, 'no span has too many starts of a group');
 }
 
-export function compareLimitsWithModel(ordering: 'group' | 'none', parameters: { seed: number; numRuns: number }) {
+export function compareLimitsWithModel(ordering: 'group' | 'none', parameters: fc.Parameters) {
   override(PARKING, {});
   override(THROTTLES, {});
   const property = fc.property(limits, steps, fc.boolean(), (given, script, spilling) => {

@@ -89,7 +89,7 @@ function play(policy: Policy, script: Step[], spilling: boolean) {
       loaded.add(`${wanted.priority}.${wanted.offset}`).add(model.logs[wanted.priority][wanted.offset].group);
   }
   function store() {
-    if (spilling) park(change, now, now % 2 === 0);
+    if (spilling) park(change, policy, now, now % 2 === 0);
     for (const [group, { before, after }] of change.moved) {
       deepStrictEqual(before, table.get(group) ?? []);
       if (after.length > 0) table.set(group, decodeBacklogs(encodeBacklogs(after)));
