@@ -25,7 +25,7 @@ test('with a connection for each party, a round of 400 costs about ten times one
     expect(large?.[cost]).toBeLessThan(12 * Number(small?.[cost]));
 });
 
-test.each([48, LIMITS.nameBytes])(
+test.each([48, COORDINATION_LIMITS.nameBytes])(
   '1,000 parties with names of %i bytes stay under half a frame',
   LONG,
   async (bytes) => {
