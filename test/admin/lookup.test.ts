@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import { FIND_PAGE } from '../../lib/admin/find.ts';
 import { PermanentError } from '../../lib/index.ts';
@@ -113,6 +114,20 @@ test('what was never there, or was purged or discarded, is not found', async () 
   expect(await queue.get({ idempotencyKey: 'unused' })).toBeUndefined();
   expect(await queue.find()).toEqual([]);
   for (const bad of [undefined, '', 7, {}, { id: 'x' }]) expect(await codeOf(queue.get(bad))).toBe('INVALID_INPUT');
+});
+
+test('a look-up that begins in the bucket before its own reads few entries of either', async () => {
+  const { queue, direct, line } = await proxiedQueue({ bucketEntries: 200, inlineBytes: 100 });
+  const sent = [];
+  for (const body of numbers(400)) {
+    if (body === '199' || body === '201') await sleep(50);
+    sent.push(await direct.enqueue(body));
+  }
+  await queue.info();
+  const { counters } = line.stores.zookeeper;
+  const before = counters.reads;
+  expect(await queue.get(sent[200].id)).toMatchObject({ state: 'waiting' });
+  expect(counters.reads - before).toBeLessThan(150);
 });
 
 test('a look-up reads one segment, wherever in a folded backlog its message lies', async () => {

@@ -114,10 +114,12 @@ export class LogIndex {
     const bucket = name === undefined ? undefined : (await this.#log.bucket(name, deadline))?.value;
     if (name === undefined || !bucket) return undefined;
     const { offset: start, sealed } = bucket;
+    // A search that comes from the bucket before goes on with reads of the size that it had there.
+    const previous = this.#pages.find(({ end }) => end === start);
     const page = this.#pages.find((other) => other.name === name && other.start <= offset) ?? {
       name,
       skipped: 0,
-      firstRead: ENTRIES_PER_READ,
+      firstRead: Math.min(ENTRIES_PER_READ, previous ? previous.firstRead + previous.spans.length : Infinity),
       start,
       end: start,
       spans: [],
