@@ -14,7 +14,7 @@ import { fromOrigin } from '../storage/log/timers.ts';
 import { type DeadLetters, type Letter, letterName } from '../storage/messages/dead-letters.ts';
 import { movedRow, movedTo } from '../storage/messages/marks.ts';
 import { viewOf } from '../storage/messages/message-view.ts';
-import { largeBodyOf } from '../storage/messages/objects.ts';
+import { type Copier, largeBodyOf } from '../storage/messages/objects.ts';
 import {
   afresh,
   countThatFit,
@@ -260,7 +260,8 @@ class Redrive {
   /** Gives how many of some letters of one log it moved, or nothing if another caller came first. */
   async #append(all: Letter[], removals: number): Promise<number | undefined> {
     const { queue, partitions, deadLetters, objects } = this.#parts;
-    const wholes = await Promise.all(all.map((letter) => this.#wholeMessage(letter)));
+    await using copier = objects.copier();
+    const wholes = await Promise.all(all.map((letter) => this.#wholeMessage(letter, copier)));
     const letters = all.filter((_, index) => wholes[index]);
     if (!letters[0]) return 0;
     const now = (await queue.stores.zookeeper.clock(queue.deadline())).latest();
@@ -289,14 +290,11 @@ class Redrive {
   }
 
   /** A letter's message. If the letter has only a damaged copy, the original may have been restored in the log since. */
-  async #wholeMessage({
-    message: own,
-    error,
-    partition,
-    priority,
-    offset,
-  }: Letter): Promise<StoredMessage | undefined> {
-    const { queue, partitions, objects } = this.#parts;
+  async #wholeMessage(
+    { message: own, error, partition, priority, offset }: Letter,
+    copier: Copier,
+  ): Promise<StoredMessage | undefined> {
+    const { queue, partitions } = this.#parts;
     const { s3 } = queue.stores;
     const wasDamaged = error.startsWith('CORRUPT_PAYLOAD');
     const isWhole = async (message: StoredMessage): Promise<boolean> => {
@@ -315,7 +313,7 @@ class Redrive {
       : ((await reader.readToDeliver([offset], queue.deadline())) as [StoredMessage]);
     // The stand-in for a message that was lost may not have had its id.
     const isSame = original.header.id === own.header.id || (wasDamaged && own.header.lost);
-    if (isSame && (await isWhole(original))) return objects.duplicate(original);
+    if (isSame && (await isWhole(original))) return copier.duplicate(original);
     const problem = `Dead letter ${own.header.id} cannot be read, because an S3 object of it is missing or damaged.`;
     const advice = 'Restore the object and redrive it, or discard it.';
     this.unreadable.set(own.header.id, new BucketlineError('CORRUPT_PAYLOAD', `${problem} ${advice}`));

@@ -170,8 +170,9 @@ async function appendCopies(
   const at = (await queue.stores.zookeeper.clock(queue.deadline(signal))).latest();
   const id = newStem(log, at)(at);
   const copies: StoredMessage[] = [];
+  await using copier = objects.copier(signal);
   for (let large = 0, fit = countThatFit(pending); copies.length < fit && large < OBJECTS_PER_SEGMENT; ) {
-    const copy = await objects.duplicate(pending[copies.length] as StoredMessage, signal);
+    const copy = await copier.duplicate(pending[copies.length] as StoredMessage);
     if (!isIntact(copy)) {
       await objects.tidy(objectsOf([copy]));
       break;

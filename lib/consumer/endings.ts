@@ -9,7 +9,7 @@ import { parkFreed } from '../ledger/parking.ts';
 import type { Partition } from '../ledger/partition.ts';
 import type { DeadLetters, Letter } from '../storage/messages/dead-letters.ts';
 import { letterName } from '../storage/messages/dead-letters.ts';
-import type { Objects } from '../storage/messages/objects.ts';
+import type { Copier, Objects } from '../storage/messages/objects.ts';
 import type { MessageHeader } from '../storage/messages/segment.ts';
 import { objectsOf } from '../storage/messages/segment.ts';
 import type { QueueMetadata } from '../storage/queue-metadata.ts';
@@ -111,11 +111,12 @@ export class Endings {
     const failures = await partition.ledger.failures.of(backlogs, queue.deadline(signal));
     // A message whose group is lost can be the head of several backlogs, and is retired from one at a time.
     const places = new Set<string>();
+    await using copier = this.#objects.copier(signal);
     const prepared = await Promise.all(
       backlogs.flatMap((backlog, index) => {
         const place = `${backlog.priority}.${backlog.first}`;
         return places.size < places.add(place).size
-          ? this.#retirementOf(partition, backlog, failures[index], always, options)
+          ? this.#retirementOf(partition, backlog, failures[index], always, copier, options)
           : [];
       }),
     );
@@ -176,6 +177,7 @@ export class Endings {
     backlog: GroupBacklog,
     failure: StoredFailure | undefined,
     always: boolean,
+    copier: Copier,
     { signal, onLarge }: RetireOptions,
   ): Promise<Retirement | undefined> {
     const queue = this.#queue;
@@ -196,7 +198,7 @@ export class Endings {
 
     const attempts = (message.header.attempts ?? 0) + backlog.attempts;
     const facts = { partition: partition.index, priority, offset, attempts, error, stack, at: queue.clock.latest() };
-    return { backlog, letter: { message: await this.#objects.duplicate(message, signal), ...facts }, ...ending };
+    return { backlog, letter: { message: await copier.duplicate(message), ...facts }, ...ending };
   }
 }
 

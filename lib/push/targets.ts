@@ -147,10 +147,15 @@ class Deliveries {
     }
   }
 
-  /** A worker that replaces another waits for its last deliveries, or the target would get twice its concurrency. */
+  /**
+   * A worker that replaces another waits for its last deliveries, or the target would get twice its concurrency. An urgent
+   * one waits for those to other URLs too, since they fill its share of the limiter.
+   */
   #start(line: Line, subscription: Subscription, sender: Sender, signal: AbortSignal): void {
-    const name = `${subscription.queue} ${subscription.target.url}`;
-    const worker = Promise.resolve(this.#workers.get(name))
+    const { queue, target, urgent } = subscription;
+    const name = `${queue} ${target.url}`;
+    const earlier = [...this.#workers].filter(([other]) => (urgent ? other.startsWith(`${queue} `) : other === name));
+    const worker = Promise.all(earlier.map(([, ended]) => ended))
       .then(() => this.#work(line, subscription, sender, signal))
       .finally(() => this.#workers.get(name) === worker && this.#workers.delete(name));
     this.#workers.set(name, worker);

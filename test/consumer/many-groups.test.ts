@@ -269,46 +269,6 @@ test('a worker whose handlers fail faster than it can store their errors holds n
   expect(most).toBeLessThanOrEqual(200);
 });
 
-test('while a large body is copied for its dead letter, other messages die and run', async () => {
-  const { queue, payloads } = await testQueue({ ordering: 'none', maxAttempts: 1 });
-  const { copy } = payloads;
-  let [isCopying, mayCopy] = [false, false];
-  payloads.copy = async (...call) => {
-    isCopying = true;
-    await until(() => mayCopy);
-    return copy.apply(payloads, call);
-  };
-  queue.consume(() => Promise.reject(new Error('No')), { concurrency: 4 }).on('failed', () => {});
-  await queue.enqueue(Buffer.alloc(1_000_000));
-  await until(() => isCopying);
-  await queue.enqueueBatch(numbers(20).map(() => ({ body: Buffer.alloc(500_000) })));
-  await until(async () => (await queue.stats()).dead === 20);
-  mayCopy = true;
-  await until(async () => (await queue.stats()).dead === 21);
-  expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
-});
-
-test('large messages become dead letters a few megabytes at a time, and claims wait for that', async () => {
-  const { queue, stored } = await testQueue({ ordering: 'none', maxAttempts: 1 });
-  await queue.enqueueBatch(numbers(80).map(() => ({ body: Buffer.alloc(500_000) })));
-  const { s3 } = stored.queue.stores;
-  const { put } = s3;
-  const runs = [];
-  let [failed, mostWaiting] = [0, 0];
-  s3.put = async (key, bytes, ...more) => {
-    if (key.endsWith('.dead')) {
-      await sleep(100);
-      mostWaiting = Math.max(mostWaiting, failed - runs.reduce((sum, letters) => sum + letters, 0));
-      runs.push(Math.floor(bytes.length / 500_000));
-    }
-    return put.call(s3, key, bytes, ...more);
-  };
-  queue.consume(() => Promise.reject(new Error(`No ${failed++}`)), { concurrency: 12 }).on('failed', () => {});
-  await until(async () => (await queue.stats()).dead === 80);
-  expect(Math.max(...runs)).toBeLessThanOrEqual(8);
-  expect(mostWaiting).toBeLessThanOrEqual(8 + 2 * 12);
-});
-
 test('the copies of finished messages go after retainMs, though another group is still blocked', async () => {
   override(COPYING, { lagBytes: 100_000 });
   const { queue, line, payloads, stored } = await testQueue({ ordering: 'group', maxAttempts: 1 });

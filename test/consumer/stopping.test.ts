@@ -193,3 +193,21 @@ test('any number of calls may share a signal without a warning', async () => {
   process.off('warning', note);
   expect(warnings).toEqual([]);
 });
+
+test('a move of delayed messages that has begun is finished, though its worker stops at once', async () => {
+  const { queue, payloads } = await testQueue();
+  await queue.enqueue('later', { delayMs: 100 });
+  const { put } = payloads;
+  let [isMoving, mayMove] = [false, false];
+  payloads.put = async (...call) => {
+    isMoving = true;
+    await until(() => mayMove);
+    return put.apply(payloads, call);
+  };
+  const worker = queue.consume(() => {});
+  await until(() => isMoving);
+  await worker.stop({ timeoutMs: 0 });
+  mayMove = true;
+  await until(async () => (await queue.stats()).delayed === 0);
+  expect(await queue.stats()).toMatchObject({ waiting: 1 });
+});

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test } from 'vitest';
 import { deliveryLimiter } from '../../lib/push/limiter.ts';
 import { deliverToTargets } from '../../lib/push/targets.ts';
@@ -132,6 +133,23 @@ test('deliveries that wait for a slot go to the new target, not the old one, and
   await until(async () => old.received.length + next.received.length === 6);
   expect(next.received.map(({ headers }) => headers['bucketline-attempt'])).toEqual(['1', '1', '1', '1']);
   expect(runtime.logs).toEqual([]);
+});
+
+test('with a handler timeout, a new target gets nothing claimed for it while the old one fills the slots', async () => {
+  const line = await testLine();
+  const release = gate();
+  const [old, next] = await Promise.all([testTarget(() => release.opened), testTarget()]);
+  const settings = { ordering: 'none', handlerTimeoutMs: 600_000, target: { url: old.url, concurrency: 2 } };
+  const queue = await line.createQueue('a', settings);
+  await queue.enqueueBatch(Array.from({ length: 4 }, (_, body) => ({ body })));
+  deliver(testRuntime(line), { limiter: deliveryLimiter(1) });
+  await old.got(2);
+  await queue.update({ target: { url: next.url } });
+  await sleep(500);
+  const { inFlight } = await queue.stats();
+  release.open();
+  expect(inFlight).toBe(2);
+  await next.got(2);
 });
 
 test('a refused message comes again no sooner than Retry-After says, and keeps its place', async () => {

@@ -1,3 +1,4 @@
+import { unlessAborted } from '../../core/abort.ts';
 import { type Deadline, sleep, timeLeft, within } from '../../core/deadline.ts';
 import { messageOf } from '../../core/errors.ts';
 import type { TurnSignals } from '../../core/semaphore.ts';
@@ -29,7 +30,11 @@ export async function moveDue(
     const snapshot = await timers.table.snapshot(queue.deadline(signal));
     const { nextDue } = timers.summaryOf(snapshot);
     if (nextDue > now) return nextDue;
-    await moveInTurn(log, snapshot, now, patience, () => queue.deadline(signal));
+    // A move that has its turn goes on without its caller. Else callers with little time could use up every turn, and move nothing.
+    await unlessAborted(
+      signal,
+      moveInTurn(log, snapshot, now, patience, () => queue.deadline()),
+    );
   }
 }
 

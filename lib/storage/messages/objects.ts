@@ -26,6 +26,12 @@ interface Intent {
 
 const EXPIRED: Intent = { expiresAt: 0 };
 
+/** Disposing of it abandons the copies that were not adopted, so that work which keeps failing cannot fill the quota of uploads. */
+export interface Copier extends AsyncDisposable {
+  /** Gives a message with a copy of its large body, under a new intent. If the body is lost, the result is not intact. */
+  duplicate(message: StoredMessage): Promise<StoredMessage>;
+}
+
 /**
  * The S3 objects of large bodies.
  *
@@ -145,14 +151,28 @@ export class Objects {
     return (await Promise.all(intents)).flat();
   }
 
-  /** Gives a message with a copy of its large body, under a new intent. If the body is lost, the result is not intact. */
-  async duplicate(message: StoredMessage, signal?: AbortSignal): Promise<StoredMessage> {
+  copier(signal?: AbortSignal): Copier {
+    const copies = new Map<string, Promise<StoredMessage>>();
+    return {
+      duplicate: async (message) => {
+        if (message.header.object === undefined) return message;
+        const object = newId();
+        const copy = this.#copy(message, message.header.object, object, signal);
+        copies.set(object, copy);
+        return copy;
+      },
+      [Symbol.asyncDispose]: async () => {
+        await Promise.allSettled(copies.values());
+        await Promise.all([...copies.keys()].map((object) => this.abandonWrite(object)));
+      },
+    };
+  }
+
+  async #copy(message: StoredMessage, source: string, object: string, signal?: AbortSignal): Promise<StoredMessage> {
     const { header } = message;
-    if (header.object === undefined) return message;
     const queue = this.#queue;
     const { s3 } = queue.stores;
-    const object = newId();
-    const [from, to] = [objectKey(queue, header.object), objectKey(queue, object)];
+    const [from, to] = [objectKey(queue, source), objectKey(queue, object)];
     await this.announce([object], QUICK_WRITE_MS, queue.deadline(signal));
     const etagOf = async (key: string): Promise<string | undefined> =>
       (await s3.head(key, queue.deadline(signal)))?.etag;

@@ -1,0 +1,58 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { expect, test, vi } from 'vitest';
+import { until } from '../harness/line.ts';
+import { numbers } from '../harness/queue.ts';
+import { HOUR_MS, testQueue } from './fixture.ts';
+
+test('while a large body is copied for its dead letter, other messages die and run', async () => {
+  const { queue, payloads } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  const { copy } = payloads;
+  let [isCopying, mayCopy] = [false, false];
+  payloads.copy = async (...call) => {
+    isCopying = true;
+    await until(() => mayCopy);
+    return copy.apply(payloads, call);
+  };
+  queue.consume(() => Promise.reject(new Error('No')), { concurrency: 4 }).on('failed', () => {});
+  await queue.enqueue(Buffer.alloc(1_000_000));
+  await until(() => isCopying);
+  await queue.enqueueBatch(numbers(20).map(() => ({ body: Buffer.alloc(500_000) })));
+  await until(async () => (await queue.stats()).dead === 20);
+  mayCopy = true;
+  await until(async () => (await queue.stats()).dead === 21);
+  expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
+});
+
+test('copies of large bodies that no dead letter came of are abandoned, with those made beside them', async () => {
+  const { queue, payloads, stored } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  await queue.enqueueBatch(numbers(3).map(() => ({ body: Buffer.alloc(600_000) })));
+  vi.spyOn(payloads, 'copy').mockRejectedValueOnce(new Error('The copy failed.'));
+  const worker = queue.consume(() => Promise.reject(new Error('No')), { concurrency: 3 });
+  worker.on('failed', () => {}).on('error', () => {});
+  await until(async () => (await queue.stats()).dead === 3);
+  await worker.stop();
+  const intents = await stored.objects.expiries({});
+  expect(intents).not.toEqual([]);
+  for (const { expiresAt } of intents) expect(expiresAt).toBeLessThan(Date.now() + HOUR_MS / 4);
+});
+
+test('large messages become dead letters a few megabytes at a time, and claims wait for that', async () => {
+  const { queue, stored } = await testQueue({ ordering: 'none', maxAttempts: 1 });
+  await queue.enqueueBatch(numbers(80).map(() => ({ body: Buffer.alloc(500_000) })));
+  const { s3 } = stored.queue.stores;
+  const { put } = s3;
+  const runs = [];
+  let [failed, mostWaiting] = [0, 0];
+  s3.put = async (key, bytes, ...more) => {
+    if (key.endsWith('.dead')) {
+      await sleep(100);
+      mostWaiting = Math.max(mostWaiting, failed - runs.reduce((sum, letters) => sum + letters, 0));
+      runs.push(Math.floor(bytes.length / 500_000));
+    }
+    return put.call(s3, key, bytes, ...more);
+  };
+  queue.consume(() => Promise.reject(new Error(`No ${failed++}`)), { concurrency: 12 }).on('failed', () => {});
+  await until(async () => (await queue.stats()).dead === 80);
+  expect(Math.max(...runs)).toBeLessThanOrEqual(8);
+  expect(mostWaiting).toBeLessThanOrEqual(8 + 2 * 12);
+});
