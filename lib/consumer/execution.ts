@@ -13,7 +13,7 @@ import { Delivery, type Reading } from '../storage/messages/message-view.ts';
 import { corruption, isIntact, type StoredMessage } from '../storage/messages/segment.ts';
 import type { Endings } from './endings.ts';
 import type { HandlerAdapter, HandlerCall, HandlerResult } from './handler.ts';
-import { NotBegun, runHandler } from './handler.ts';
+import { NOT_BEGUN, runHandler } from './handler.ts';
 import type { PartitionConsumer } from './partition-consumer.ts';
 import type { ConsumerSession } from './session.ts';
 import { leaseLost } from './session.ts';
@@ -320,7 +320,7 @@ function runnableOf(parts: Item[][]): Item[] {
 function fairResult(item: Item, result: HandlerResult, faults: Error[]): HandlerResult | undefined {
   if (isDamaged(item)) return { error: item.fault };
   if ('value' in result) return result;
-  if (result.error instanceof NotBegun) return undefined;
+  if (result.error === NOT_BEGUN) return undefined;
   return faults.some((fault) => isOutage(fault) || fault === result.error) ? undefined : result;
 }
 

@@ -67,7 +67,7 @@ export function ownHandler(handler: Handler): Handler {
 }
 
 /** One of our own handlers throws this if its worker stopped before it could begin. The message is handed back. */
-export class NotBegun extends Error {}
+export const NOT_BEGUN = new Error('The handler did not begin.');
 
 export function singleHandler(handler: Handler): HandlerAdapter {
   requireFunction(handler);

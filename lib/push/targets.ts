@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { NotBegun, ownHandler } from '../consumer/handler.ts';
+import { NOT_BEGUN, ownHandler } from '../consumer/handler.ts';
 import { onAbort } from '../core/abort.ts';
 import { sleep } from '../core/deadline.ts';
 import type { Target } from '../core/endpoints.ts';
@@ -193,12 +193,12 @@ class Deliveries {
     let hasBegun = false;
     const send = (): Promise<void> => {
       hasBegun = !stop.aborted && this.#timeLeft() > budgetMs && !message.signal.aborted;
-      return hasBegun ? sender.send(queue, target, message) : Promise.reject(new NotBegun());
+      return hasBegun ? sender.send(queue, target, message) : Promise.reject(NOT_BEGUN);
     };
     try {
       await this.#limiter.run(queue, send, { patience: stop, urgent });
     } catch (error) {
-      if (!hasBegun) throw new NotBegun();
+      if (!hasBegun) throw NOT_BEGUN;
       const { id: messageId, attempt } = message;
       if (!(error instanceof RateLimited))
         this.#runtime.logger.warn({ queue, messageId, attempt, error: messageOf(error) }, 'A delivery failed');
