@@ -6,7 +6,7 @@ interface Ticket {
   admit?(): void;
 }
 
-/** What stops work that takes turns: `signal` at any time, and `patience` only while it waits for one. */
+/** What makes a caller give up work that takes turns: `signal` at any time, and `patience` only while it waits for one. */
 export interface TurnSignals {
   signal?: AbortSignal;
   patience?: AbortSignal;

@@ -154,8 +154,8 @@ class Deliveries {
   #start(line: Line, subscription: Subscription, sender: Sender, signal: AbortSignal): void {
     const { queue, target, urgent } = subscription;
     const name = `${queue} ${target.url}`;
-    const earlier = [...this.#workers].filter(([other]) => (urgent ? other.startsWith(`${queue} `) : other === name));
-    const worker = Promise.all(earlier.map(([, ended]) => ended))
+    const earlier = urgent ? [...this.#workers.keys()].filter((other) => other.startsWith(`${queue} `)) : [name];
+    const worker = Promise.all(earlier.map((other) => this.#workers.get(other)))
       .then(() => this.#work(line, subscription, sender, signal))
       .finally(() => this.#workers.get(name) === worker && this.#workers.delete(name));
     this.#workers.set(name, worker);

@@ -2,23 +2,23 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, test, vi } from 'vitest';
 import { until } from '../harness/line.ts';
 import { numbers } from '../harness/queue.ts';
-import { HOUR_MS, testQueue } from './fixture.ts';
+import { gate, HOUR_MS, testQueue } from './fixture.ts';
 
 test('while a large body is copied for its dead letter, other messages die and run', async () => {
   const { queue, payloads } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   const { copy } = payloads;
-  let [isCopying, mayCopy] = [false, false];
+  const [copying, release] = [gate(), gate()];
   payloads.copy = async (...call) => {
-    isCopying = true;
-    await until(() => mayCopy);
+    copying.open();
+    await release.opened;
     return copy.apply(payloads, call);
   };
   queue.consume(() => Promise.reject(new Error('No')), { concurrency: 4 }).on('failed', () => {});
   await queue.enqueue(Buffer.alloc(1_000_000));
-  await until(() => isCopying);
+  await copying.opened;
   await queue.enqueueBatch(numbers(20).map(() => ({ body: Buffer.alloc(500_000) })));
   await until(async () => (await queue.stats()).dead === 20);
-  mayCopy = true;
+  release.open();
   await until(async () => (await queue.stats()).dead === 21);
   expect(await queue.stats()).toMatchObject({ waiting: 0, inFlight: 0 });
 });

@@ -198,16 +198,16 @@ test('a move of delayed messages that has begun is finished, though its worker s
   const { queue, payloads } = await testQueue();
   await queue.enqueue('later', { delayMs: 100 });
   const { put } = payloads;
-  let [isMoving, mayMove] = [false, false];
+  const [moving, release] = [gate(), gate()];
   payloads.put = async (...call) => {
-    isMoving = true;
-    await until(() => mayMove);
+    moving.open();
+    await release.opened;
     return put.apply(payloads, call);
   };
   const worker = queue.consume(() => {});
-  await until(() => isMoving);
+  await moving.opened;
   await worker.stop({ timeoutMs: 0 });
-  mayMove = true;
+  release.open();
   await until(async () => (await queue.stats()).delayed === 0);
   expect(await queue.stats()).toMatchObject({ waiting: 1 });
 });
