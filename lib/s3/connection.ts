@@ -64,6 +64,8 @@ export class S3Requests {
   readonly #ownsClient: boolean;
   readonly #timeoutMs: number;
   readonly #afterStalls: (endsAt: number) => number;
+  /** Each ends an attempt that is under way. */
+  readonly #interrupts = new Set<() => void>();
   #identified = false;
   #closed = false;
 
@@ -211,6 +213,7 @@ export class S3Requests {
       return { abortSignal: signal };
     };
     using _ = onAbort(callerSignal, interrupt);
+    this.#interrupts.add(interrupt);
     progress();
     try {
       // `unlessAborted` would add a listener to every request, which is slow enough to show in a profile.
@@ -220,6 +223,7 @@ export class S3Requests {
       });
     } finally {
       clearTimeout(timer);
+      this.#interrupts.delete(interrupt);
     }
   }
 
@@ -233,6 +237,7 @@ export class S3Requests {
 
   close(): void {
     this.#closed = true;
+    for (const interrupt of this.#interrupts) interrupt();
     if (this.#ownsClient) this.client.destroy();
   }
 }

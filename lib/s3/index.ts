@@ -220,7 +220,7 @@ export class S3Store {
     return expiring(lifecycle?.Rules ?? []);
   }
 
-  /** Later calls and retries fail. A client that was passed in stays usable. */
+  /** Calls fail, those under way too. A client that was passed in stays usable. */
   close(): void {
     this.#s3.close();
   }

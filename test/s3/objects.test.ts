@@ -3,6 +3,7 @@ import { randomBytes, randomUUID } from 'node:crypto';
 import { promisify } from 'node:util';
 import { CreateBucketCommand, PutBucketLifecycleConfigurationCommand } from '@aws-sdk/client-s3';
 import { describe, expect, test, vi } from 'vitest';
+import { within } from '../../lib/core/deadline.ts';
 import { expiring, S3Store } from '../../lib/s3/index.ts';
 import { bucket, CLIENTS, collect, onMinio, setUp } from './fixture.ts';
 
@@ -93,6 +94,16 @@ test("closing ends the calls, and leaves a user's client alone", async () => {
   payloads.close();
   await expect(payloads.get(`${folder}a`)).rejects.toThrow(/closed/);
   expect(destroy).not.toHaveBeenCalled();
+});
+
+test('closing ends the requests that are under way, on a client that was passed in too', async () => {
+  const { proxy, folder } = await setUp();
+  const payloads = new S3Store({ bucket, client: proxy.client() });
+  const arrived = new Promise((resolve) => proxy.onRequest(() => new Promise(resolve)));
+  const copying = payloads.copy(`${folder}a`, `${folder}b`, within(600_000));
+  await arrived;
+  payloads.close();
+  await expect(copying).rejects.toThrow(/closed/);
 });
 
 test('a program that uses it prints nothing and ends by itself', async () => {
