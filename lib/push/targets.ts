@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import { NOT_BEGUN, ownHandler } from '../consumer/handler.ts';
-import { onAbort } from '../core/abort.ts';
+import { onAbort, unlessAborted } from '../core/abort.ts';
 import { sleep } from '../core/deadline.ts';
 import type { Target } from '../core/endpoints.ts';
 import { hasCode, messageOf } from '../core/errors.ts';
@@ -154,8 +154,10 @@ class Deliveries {
   #start(line: Line, subscription: Subscription, sender: Sender, signal: AbortSignal): void {
     const { queue, target, urgent } = subscription;
     const name = `${queue} ${target.url}`;
-    const earlier = urgent ? [...this.#workers.keys()].filter((other) => other.startsWith(`${queue} `)) : [name];
-    const worker = Promise.all(earlier.map((other) => this.#workers.get(other)))
+    const ofQueue = urgent ? [...this.#workers].filter(([other]) => other.startsWith(`${queue} `)) : [];
+    // A worker that is stopped meanwhile must not pass that wait on to its own successor.
+    const others = unlessAborted(signal, Promise.all(ofQueue.map(([, ended]) => ended))).catch(() => {});
+    const worker = Promise.all([this.#workers.get(name), others])
       .then(() => this.#work(line, subscription, sender, signal))
       .finally(() => this.#workers.get(name) === worker && this.#workers.delete(name));
     this.#workers.set(name, worker);

@@ -152,6 +152,23 @@ test('with a handler timeout, a new target gets nothing claimed for it while the
   await next.got(2);
 });
 
+test('a new target stops waiting for the old one when the rate limit is removed', async () => {
+  const line = await testLine();
+  const release = gate();
+  const [old, next] = await Promise.all([testTarget(() => release.opened), testTarget()]);
+  const target = { url: old.url, concurrency: 1, timeoutMs: 600_000 };
+  const queue = await line.createQueue('a', { ordering: 'none', rateLimit: { count: 100, perMs: 1000 }, target });
+  await queue.enqueueBatch([{ body: 1 }, { body: 2 }]);
+  let listed: string | undefined;
+  deliver(testRuntime(line), { onQueues: ([{ settings }]) => (listed = settings.target.url) });
+  await old.got(1);
+  await queue.update({ target: { url: next.url } });
+  await until(() => listed === next.url);
+  await queue.update({ rateLimit: null });
+  await next.got(1).finally(release.open);
+  expect(old.received).toHaveLength(1);
+});
+
 test('a refused message comes again no sooner than Retry-After says, and keeps its place', async () => {
   const line = await testLine();
   const times: number[] = [];
