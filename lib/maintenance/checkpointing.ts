@@ -26,7 +26,13 @@ export async function checkpoint({ queue, count, dueAt, signal }: Pass, mayWrite
     return false;
   }
 
-  const nodes = saved.nodes.filter(({ path }) => path.startsWith('/trash/'));
+  const nodes = saved.nodes.filter((node) => {
+    if (!node.path.startsWith('/trash/')) return false;
+    const { notBefore } = recordOf<Trash>(node);
+    const isDue = notBefore === undefined || notBefore <= queue.clock.earliest();
+    if (!isDue) dueAt(notBefore);
+    return isDue;
+  });
   const trash = nodes.map(recordOf<Trash>);
   const { retainMs } = queue.settings;
   const isFree = mayDelete(saved.pairing, queue.clock.earliest(), retainMs);

@@ -14,12 +14,14 @@ const KEYS_PER_ZNODE = 2000;
 export interface Trash {
   keys?: string[];
   log?: { prefix: string; before: string };
+  /** The keys may still be written until then, so they are not deleted sooner. */
+  notBefore?: number;
 }
 
 /** Gives the ops that put objects in the trash. They are never refused. */
-export function trashOps({ trash }: QueuePaths, { keys = [], log }: Trash): Op[] {
+export function trashOps({ trash }: QueuePaths, { keys = [], log, notBefore }: Trash): Op[] {
   const records: Trash[] = log ? [{ log }] : [];
-  for (const some of chunks(keys, KEYS_PER_ZNODE)) records.push({ keys: some });
+  for (const some of chunks(keys, KEYS_PER_ZNODE)) records.push({ keys: some, notBefore });
   return records.map((record) => ({ ...createRecord(`${trash}/t-`, record), sequential: true }));
 }
 

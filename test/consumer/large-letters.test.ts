@@ -36,6 +36,38 @@ test('copies of large bodies that no dead letter came of are abandoned, with tho
   for (const { expiresAt } of intents) expect(expiresAt).toBeLessThan(Date.now() + HOUR_MS / 4);
 });
 
+test('a copier makes no copy once it is disposed of, since nothing would abandon it', async () => {
+  const { stored } = await testQueue();
+  const copier = stored.objects.copier();
+  await copier[Symbol.asyncDispose]();
+  await expect(copier.duplicate({ header: { object: 'a', size: 1 } })).rejects.toThrow(/ended/);
+  expect(await stored.objects.expiries({})).toEqual([]);
+});
+
+test('the sweeper waits longer for the abandoned copy of a larger body', async () => {
+  const { stored, payloads } = await testQueue();
+  vi.spyOn(payloads, 'copy').mockRejectedValue(new Error('No answer.'));
+  const copier = stored.objects.copier();
+  for (const size of [2 ** 20, 5 * 2 ** 30])
+    await expect(copier.duplicate({ header: { object: 'a', size } })).rejects.toThrow('No answer.');
+  await copier[Symbol.asyncDispose]();
+  const minutes = (await stored.objects.expiries({})).map(({ expiresAt }) => (expiresAt - Date.now()) / 60_000);
+  expect(minutes.map(Math.round).sort((a, b) => a - b)).toEqual([2, 17]);
+});
+
+test('a caller that has given up does not wait until its copies are abandoned', async () => {
+  const { stored, payloads } = await testQueue();
+  const [stop, release] = [new AbortController(), gate()];
+  vi.spyOn(payloads, 'copy').mockResolvedValue(true);
+  const abandon = vi.spyOn(stored.objects, 'abandon').mockReturnValue(release.opened);
+  const copier = stored.objects.copier(stop.signal);
+  await copier.duplicate({ header: { object: 'a', size: 1 } });
+  stop.abort();
+  await copier[Symbol.asyncDispose]();
+  await until(() => abandon.mock.calls.length === 1);
+  release.open();
+});
+
 test('large messages become dead letters a few megabytes at a time, and claims wait for that', async () => {
   const { queue, stored } = await testQueue({ ordering: 'none', maxAttempts: 1 });
   await queue.enqueueBatch(numbers(80).map(() => ({ body: Buffer.alloc(500_000) })));

@@ -142,6 +142,25 @@ test('writes that have failed leave their room to new ones', async () => {
   expect(await codeOf(queue.enqueue(large('x')))).toBe('no error');
 });
 
+test('a write that lands after it has left its room to new ones is deleted', async () => {
+  lowerLimits({ uploads: 2 });
+  const { zk, s3, line, queue, other, through } = await proxiedQueue();
+  let land: () => Promise<number>;
+  const stop = s3.onRequest((_, forward) => {
+    stop();
+    land = forward;
+    return { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
+  });
+  expect(await codeOf(queue.enqueue(large('x')))).toBe('UNAUTHORIZED');
+  await until(async () => (await line.sweep()) && (await pathsOf(other, /\/objects\//)).length === 0);
+  await line.sweep();
+  expect(await land()).toBe(200);
+  await line.close();
+  zk.stepClock(HOUR / 2);
+  await (await through()).sweep();
+  expect([await objectKeys(other), await pathsOf(other, /\/trash\//)]).toEqual([[], []]);
+});
+
 test('a segment whose bucket is sealed and deleted during its upload is written again', async () => {
   const { zk, queue, direct, other } = await proxiedQueue({ retainMs: 0 });
   await queue.enqueue('first');

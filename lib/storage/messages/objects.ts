@@ -1,3 +1,5 @@
+import { unlessAborted } from '../../core/abort.ts';
+import { chunks } from '../../core/chunks.ts';
 import { type Deadline, within } from '../../core/deadline.ts';
 import { BucketlineError, hasCode, messageOf } from '../../core/errors.ts';
 import { quote } from '../../core/input.ts';
@@ -17,11 +19,19 @@ export const QUICK_WRITE_MS = HOUR_MS;
 export const SLOW_WRITE_MS = DAY_MS;
 /** A request may still reach S3 for this long after its sender has given up on it. */
 export const LATE_WRITE_MS = 2 * MINUTE_MS;
+/** The time that S3 is given to copy the largest body. */
 const COPY_TIMEOUT_MS = 15 * MINUTE_MS;
+const INTENTS_PER_COMMIT = 1000;
 
 /** Owns an object that nothing else does yet. Writing its znode a second time abandons the object for good. */
 interface Intent {
   expiresAt: number;
+}
+
+interface Expiry extends Intent {
+  id: string;
+  /** Until then a write of the object may still land, even if its intent goes sooner. */
+  writableUntil: number;
 }
 
 const EXPIRED: Intent = { expiresAt: 0 };
@@ -106,20 +116,22 @@ export class Objects {
   }
 
   /** Gives up an object whose write has failed. The sweeper waits until that write can no longer land. */
-  async abandonWrite(id: string): Promise<void> {
-    await this.abandon([id], this.#queue.deadline(), { expiresAt: this.#queue.clock.latest() + LATE_WRITE_MS });
+  async abandonWrite(id: string, landsWithinMs = LATE_WRITE_MS): Promise<void> {
+    await this.abandon([id], this.#queue.deadline(), { expiresAt: this.#queue.clock.latest() + landsWithinMs });
   }
 
   /** Puts those of the objects that have no owner in the trash. */
   async #collect(ids: string[], signal?: AbortSignal): Promise<void> {
+    const deadline = this.#queue.deadline(signal);
+    await Promise.all((await this.abandon(ids, deadline)).map((id) => this.#trash([id], deadline)));
+  }
+
+  /** Replaces abandoned intents with trash. It is refused if another sweep has taken one of them. */
+  async #trash(ids: string[], deadline: Deadline, notBefore?: number): Promise<void> {
     const queue = this.#queue;
-    const deadline = queue.deadline(signal);
-    const collect = (id: string): Promise<unknown> => {
-      const trash = trashOps(queue.paths, { keys: [objectKey(queue, id)] });
-      const ops: Op[] = [{ op: 'delete', path: this.#path(id) }, ...trash, clearIdleNote(queue.paths)];
-      return queue.stores.zookeeper.commit(ops, deadline);
-    };
-    await Promise.all((await this.abandon(ids, deadline)).map(collect));
+    const deletes = ids.map((id): Op => ({ op: 'delete', path: this.#path(id) }));
+    const trash = trashOps(queue.paths, { keys: ids.map((id) => objectKey(queue, id)), notBefore });
+    await queue.stores.zookeeper.commit([...deletes, ...trash, clearIdleNote(queue.paths)], deadline);
   }
 
   /** Collects after work that has succeeded, so a failure is only left to the sweeper. */
@@ -135,35 +147,50 @@ export class Objects {
     const deadline = this.#queue.deadline(signal);
     const intents = await this.expiries(deadline);
     const now = await this.#queue.now(deadline);
-    const expired = intents.filter(({ expiresAt }) => expiresAt <= now).map(({ id }) => id);
-    return this.#collect(expired, signal);
+    const expired = intents.filter(({ expiresAt }) => expiresAt <= now);
+    const idsOf = (some: Expiry[]): string[] => some.map(({ id }) => id);
+    await this.#collect(idsOf(expired.filter(({ writableUntil }) => writableUntil <= now)), signal);
+    // These wait in the trash, so they share its znodes.
+    const early = expired.filter(({ writableUntil }) => writableUntil > now);
+    for (const some of chunks(early, INTENTS_PER_COMMIT)) {
+      const notBefore = Math.max(...some.map(({ writableUntil }) => writableUntil));
+      await this.#trash(idsOf(some), this.#queue.deadline(signal), notBefore);
+    }
   }
 
   /** When each intent may go. Abandoned ones go at once if they could otherwise cost a new upload its room. */
-  async expiries(deadline: Deadline): Promise<(Intent & { id: string })[]> {
+  async expiries(deadline: Deadline): Promise<Expiry[]> {
     const { zookeeper } = this.#queue.stores;
     const ids = (await zookeeper.children(this.#queue.paths.objects, deadline)) ?? [];
     const crowded = ids.length >= LIMITS.uploads / 2;
     const intents = ids.map(async (id) => {
       const intent = await readRecord<Intent>(zookeeper, this.#path(id), deadline);
-      return intent ? { id, ...(crowded && intent.version > 0 ? EXPIRED : intent.value) } : [];
+      if (!intent) return [];
+      return { id, writableUntil: intent.value.expiresAt, ...(crowded && intent.version > 0 ? EXPIRED : intent.value) };
     });
     return (await Promise.all(intents)).flat();
   }
 
   copier(signal?: AbortSignal): Copier {
-    const copies = new Map<string, Promise<StoredMessage>>();
+    const abandons: (() => Promise<void>)[] = [];
+    let isDisposed = false;
     return {
       duplicate: async (message) => {
-        if (message.header.object === undefined) return message;
+        const { object: source, size } = message.header;
+        if (source === undefined) return message;
+        if (isDisposed) throw new Error('The work that wanted this copy has ended.');
         const object = newId();
-        const copy = this.#copy(message, message.header.object, object, signal);
-        copies.set(object, copy);
+        const copy = this.#copy(message, source, object, signal);
+        // S3 goes on with a copy whose caller has left.
+        const landsWithinMs = LATE_WRITE_MS + Math.ceil((COPY_TIMEOUT_MS * size) / LIMITS.bodyBytes);
+        const abandon = (): Promise<void> => this.abandonWrite(object, landsWithinMs);
+        abandons.push(() => copy.then(abandon, abandon));
         return copy;
       },
       [Symbol.asyncDispose]: async () => {
-        await Promise.allSettled(copies.values());
-        await Promise.all([...copies.keys()].map((object) => this.abandonWrite(object)));
+        isDisposed = true;
+        // A caller that has given up does not wait for this.
+        await unlessAborted(signal, Promise.all(abandons.map((abandon) => abandon()))).catch(() => {});
       },
     };
   }
