@@ -9,7 +9,7 @@ import type { Op, ZooKeeper } from '../zookeeper/index.ts';
 import { readRecord, retryOnConflict } from '../zookeeper/records.ts';
 import { padded, queuePaths, TOKENS } from './layout.ts';
 import { type Pairing, type PairingRecord, termOf } from './pairing.ts';
-import { type SavedNode, snapshot } from './snapshot.ts';
+import { recordOf, type SavedNode, snapshot } from './snapshot.ts';
 
 /** A tree of znodes that has checkpoints of its own: a queue, or the tokens. */
 export interface CheckpointSubject {
@@ -221,8 +221,10 @@ export class Checkpoints {
   }
 }
 
-/** The trash is left out, or emptying it would call for another checkpoint. */
+/** Trash that is emptied at once is left out, or that would call for another checkpoint. */
 function digestOf(nodes: SavedNode[], term: number): string {
-  const state = nodes.filter(({ path }) => !path.startsWith('/trash/'));
+  const state = nodes.filter(
+    (node) => !node.path.startsWith('/trash/') || recordOf<{ notBefore?: number }>(node).notBefore,
+  );
   return hash('sha256', JSON.stringify([term, state]), 'base64url').slice(0, 22);
 }

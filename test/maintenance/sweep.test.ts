@@ -161,6 +161,22 @@ test('a write that lands after it has left its room to new ones is deleted', asy
   expect([await objectKeys(other), await pathsOf(other, /\/trash\//)]).toEqual([[], []]);
 });
 
+test('trash that has to wait is put in a checkpoint, so that a recovery knows of it', async () => {
+  lowerLimits({ uploads: 4 });
+  const { s3, line, queue, other } = await proxiedQueue();
+  const checkpoints = () => s3.requests.filter(({ operation }) => operation === 'PutObject').length;
+  await queue.createUpload({ size: 1 });
+  await line.sweep();
+  s3.fail(403);
+  expect(await codeOf(queue.enqueue(large('x')))).toBe('UNAUTHORIZED');
+  s3.up();
+  await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
+  const before = checkpoints();
+  for (const _ of numbers(3)) await line.sweep();
+  expect(await pathsOf(other, /\/trash\//)).toHaveLength(1);
+  expect(checkpoints()).toBe(before + 1);
+});
+
 test('a segment whose bucket is sealed and deleted during its upload is written again', async () => {
   const { zk, queue, direct, other } = await proxiedQueue({ retainMs: 0 });
   await queue.enqueue('first');
