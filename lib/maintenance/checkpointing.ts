@@ -26,14 +26,15 @@ export async function checkpoint({ queue, count, dueAt, signal }: Pass, mayWrite
     return false;
   }
 
-  const nodes = saved.nodes.filter((node) => {
-    if (!node.path.startsWith('/trash/')) return false;
-    const { notBefore } = recordOf<Trash>(node);
-    const isDue = notBefore === undefined || notBefore <= queue.clock.earliest();
-    if (!isDue) dueAt(notBefore);
-    return isDue;
-  });
-  const trash = nodes.map(recordOf<Trash>);
+  const trash: Trash[] = [];
+  const deletes: Op[] = [];
+  for (const node of saved.nodes.filter(({ path }) => path.startsWith('/trash/'))) {
+    const record = recordOf<Trash>(node);
+    if (record.notBefore === undefined || record.notBefore <= queue.clock.earliest()) {
+      trash.push(record);
+      deletes.push({ op: 'delete', path: subject.root + node.path });
+    } else dueAt(record.notBefore);
+  }
   const { retainMs } = queue.settings;
   const isFree = mayDelete(saved.pairing, queue.clock.earliest(), retainMs);
   // Like its checkpoints, the calls of its own term are needed by no other ZooKeeper.
@@ -47,7 +48,6 @@ export async function checkpoint({ queue, count, dueAt, signal }: Pass, mayWrite
     );
     await s3.put(pairing.keysOf(saved.pairing).trash + name, encodeRecord(trash), queue.deadline(signal));
   }
-  const deletes = nodes.map(({ path }): Op => ({ op: 'delete', path: subject.root + path }));
   // One that is refused was emptied by another sweep, and the next pass takes the rest.
   for (const ops of chunks(deletes, DELETES_PER_COMMIT)) {
     const commit = await zookeeper.commit(ops, queue.deadline(signal));

@@ -23,6 +23,19 @@ import {
 const EMPTY_QUEUE_ZNODES = 43;
 
 const initial = async (message) => (await message.text()).slice(0, 2);
+const hasAbandonedIntent = async (line) =>
+  (await znodes(line)).some(({ path, version }) => path.includes('/objects/') && version > 0);
+
+/** Refuses the next request to S3, and gives a function that lets it land all the same. */
+function refuseNext(s3) {
+  let land: () => Promise<number>;
+  const stop = s3.onRequest((_, forward) => {
+    stop();
+    land = forward;
+    return { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
+  });
+  return () => land();
+}
 
 /** Finishes the first messages of a queue. Those that `doomed` picks become dead letters. */
 async function finish(queue, count, doomed = (_text) => false) {
@@ -114,12 +127,7 @@ test.each([
   ['a large body', large('x'), {}, HOUR / 2],
 ])('%s that lands after its producer has given up and a sweep has come is deleted', async (_, body, options, ms) => {
   const { zk, s3, line, queue, other, through } = await proxiedQueue();
-  let land: () => Promise<number>;
-  const stop = s3.onRequest((_, forward) => {
-    stop();
-    land = forward;
-    return { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
-  });
+  const land = refuseNext(s3);
   expect(await codeOf(queue.enqueue(body, options))).toBe('UNAUTHORIZED');
   await until(async () =>
     (await znodes(other)).every(({ path, version }) => !path.includes('/objects/') || version > 0),
@@ -137,7 +145,7 @@ test('writes that have failed leave their room to new ones', async () => {
   const { s3, queue, other } = await proxiedQueue();
   s3.fail(403);
   for (const _ of numbers(2)) expect(await codeOf(queue.enqueue(large('x')))).toBe('UNAUTHORIZED');
-  await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
+  await until(() => hasAbandonedIntent(other));
   s3.up();
   expect(await codeOf(queue.enqueue(large('x')))).toBe('no error');
 });
@@ -145,12 +153,7 @@ test('writes that have failed leave their room to new ones', async () => {
 test('a write that lands after it has left its room to new ones is deleted', async () => {
   lowerLimits({ uploads: 2 });
   const { zk, s3, line, queue, other, through } = await proxiedQueue();
-  let land: () => Promise<number>;
-  const stop = s3.onRequest((_, forward) => {
-    stop();
-    land = forward;
-    return { status: 403, body: '<Error><Code>AccessDenied</Code></Error>' };
-  });
+  const land = refuseNext(s3);
   expect(await codeOf(queue.enqueue(large('x')))).toBe('UNAUTHORIZED');
   await until(async () => (await line.sweep()) && (await pathsOf(other, /\/objects\//)).length === 0);
   await line.sweep();
@@ -170,7 +173,7 @@ test('trash that has to wait is put in a checkpoint, so that a recovery knows of
   s3.fail(403);
   expect(await codeOf(queue.enqueue(large('x')))).toBe('UNAUTHORIZED');
   s3.up();
-  await until(async () => (await znodes(other)).some(({ path, version }) => path.includes('/objects/') && version > 0));
+  await until(() => hasAbandonedIntent(other));
   const before = checkpoints();
   for (const _ of numbers(3)) await line.sweep();
   expect(await pathsOf(other, /\/trash\//)).toHaveLength(1);
